@@ -1,0 +1,1 @@
+"""The YAML presets, shipped as `dtp.configs`."""

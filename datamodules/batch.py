@@ -1,0 +1,102 @@
+"""A batch of clips, and the decoding of its frames on the CPU or the GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import simplejpeg
+import torch
+from jaxtyping import Bool, Float, Int, UInt8
+from torch import Tensor
+
+from datamodules.conventions import Resize
+from datamodules.images import make_square
+
+
+@dataclass(frozen=True)
+class Jpegs:
+    """One camera's frames, still encoded, in one buffer so that they cross between processes in one piece."""
+
+    data: UInt8[Tensor, " byte"]
+    sizes: list[int]
+    resizes: list[Resize]
+    """For each clip."""
+    image_size: int
+
+    @classmethod
+    def join(cls, frames: Sequence[bytes], resizes: list[Resize], image_size: int) -> Self:
+        data = torch.frombuffer(bytearray().join(frames), dtype=torch.uint8)
+        return cls(data, [len(frame) for frame in frames], resizes, image_size)
+
+    def decode(self, device: torch.device) -> UInt8[Tensor, "clip frame size size 3"]:
+        """All frames in one call, which on a GPU is nvJPEG's; then one resize for each shape among them."""
+        from torchvision.io import ImageReadMode, decode_jpeg
+
+        frames = decode_jpeg(list(self.data.split(self.sizes)), ImageReadMode.RGB, device)
+        per_clip, size = len(frames) // len(self.resizes), self.image_size
+        groups: dict[tuple[torch.Size, Resize], list[int]] = {}
+        for index, frame in enumerate(frames):
+            groups.setdefault((frame.shape, self.resizes[index // per_clip]), []).append(index)
+        squares = torch.empty(len(frames), size, size, 3, dtype=torch.uint8, device=device)
+        for (_, resize), members in groups.items():
+            stacked = torch.stack([frames[index] for index in members]).permute(0, 2, 3, 1)
+            squares[torch.tensor(members).to(device, non_blocking=True)] = make_square(stacked, size, resize)
+        return squares.unflatten(0, (-1, per_clip))
+
+
+def decode_on_cpu(frames: Sequence[bytes], resizes: list[Resize], size: int) -> UInt8[Tensor, "clip frame size size 3"]:
+    per_clip = len(frames) // len(resizes)
+    squares = torch.empty(len(frames), size, size, 3, dtype=torch.uint8)
+    pixels = squares.numpy()
+    for index, data in enumerate(frames):
+        if index % per_clip and data is frames[index - 1]:  # Repeated at the ends of an episode.
+            pixels[index] = pixels[index - 1]
+            continue
+        height, width = simplejpeg.decode_jpeg_header(data)[:2]
+        resize = resizes[index // per_clip]
+        if width == size and (height == size or (height < size and resize == "pad")):
+            top = (size - height) // 2
+            pixels[index, :top] = pixels[index, top + height :] = 0
+            simplejpeg.decode_jpeg(data, "RGB", buffer=pixels[index, top : top + height])
+        else:
+            frame = torch.from_numpy(np.asarray(simplejpeg.decode_jpeg(data, "RGB")))
+            squares[index] = make_square(frame[None], size, resize)[0]
+    return squares.unflatten(0, (-1, per_clip))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Window w of a clip sees frames w to w + `Window.frames`, so neighbouring windows share their frames."""
+
+    images: dict[str, UInt8[Tensor, "clip frame size size 3"]]
+    jpegs: dict[str, Jpegs]
+    """Cameras that `to` has yet to decode."""
+    state: Float[Tensor, "clip frame state"] | None
+    instructions: list[str]
+    actions: Float[Tensor, "clip window token action"]
+    valid: Bool[Tensor, "clip window token"]
+    """False past the end of the episode, and throughout a window that only fills up a short clip."""
+    origin: Int[Tensor, "clip 3"]
+    """The dataset, its catalogue's segment, and the first window's step in its episode."""
+    first: int
+    total: int
+    """These are the clips from `first` on, of `total` in the optimiser step or the validation set."""
+
+    def to(self, device: torch.device | str) -> Self:
+        moved = self._map(lambda tensor: tensor.to(device, non_blocking=True))
+        decoded = {camera: jpegs.decode(torch.device(device)) for camera, jpegs in self.jpegs.items()}
+        return replace(moved, images=moved.images | decoded, jpegs={})
+
+    def pin_memory(self) -> Self:
+        return self._map(Tensor.pin_memory)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(
+            self,
+            images={camera: change(frames) for camera, frames in self.images.items()},
+            state=None if self.state is None else change(self.state),
+            actions=change(self.actions),
+            valid=change(self.valid),
+            origin=change(self.origin),
+        )

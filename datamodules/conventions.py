@@ -1,0 +1,42 @@
+"""What a dataset's numbers and pictures mean. This travels from recipe to shards to checkpoint to policy."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field, PositiveFloat, StringConstraints
+
+from datamodules.record import Record
+
+Resize: TypeAlias = Literal["pad", "stretch"]
+Role: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
+ViewWeights: TypeAlias = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+
+
+class ActionSpace(Record):
+    names: tuple[str, ...] = ("dx", "dy", "dz", "droll", "dpitch", "dyaw", "gripper")
+    """One for each column. A name that ends in `gripper` is an opening from 0 (closed) to 1, and is not rescaled."""
+    units: str = "metres and radians"
+    frame: str = "base"
+
+    @property
+    def grippers(self) -> list[bool]:
+        return [name.endswith("gripper") for name in self.names]
+
+
+class Conventions(Record):
+    name: Annotated[str, StringConstraints(pattern=r"^[\w.-]+$")]
+    robot: str
+    control_hz: PositiveFloat | None
+    action: ActionSpace = ActionSpace()
+    cameras: dict[Role, ViewWeights] = {"primary": (1.0,)}
+    """For each camera role, the weight of each view that can fill it. Training draws one view per clip."""
+    resize: Resize = "pad"
+    """How a frame becomes square: centred on black with its shape kept, or stretched."""
+    state_size: int = 0
+
+    def views(self, role: str) -> list[str]:
+        """The names under which a role's views are stored: `primary`, `primary-2`, ..."""
+        return [role, *(f"{role}-{number}" for number in range(2, len(self.cameras[role]) + 1))]
+
+    @property
+    def all_views(self) -> list[str]:
+        return [view for role in sorted(self.cameras) for view in self.views(role)]

@@ -1,0 +1,142 @@
+"""`dtp convert`: from a dataset's folder, URL or name to shards."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from upath import UPath
+
+from datamodules import images
+from datamodules.episode import EncodedImages, Episode
+from datamodules.errors import InputError, suggest
+from datamodules.executor import Executor
+from datamodules.folder import read_manifest
+from datamodules.recipes.recipe import Recipe
+from datamodules.recipes.table import adapt_to_copy, built_in_recipes, find_recipe, load_recipe, misfits, recognise
+from datamodules.shards.build import ShardJob, build_shards
+from datamodules.shards.reader import Shards, finished_shards
+from datamodules.sources.rlds import INFO, RecordFile, RldsDataset, RldsReader, conventions_for, open_rlds
+from datamodules.sources.tfrecord import DamagedRecord, read_records
+from datamodules.storage import Location, is_local, locate
+from datamodules.text import byte_count, table
+
+log = logging.getLogger(__name__)
+
+JPEG_BYTES_PER_PIXEL = 0.33
+"""Of real robot frames at the quality that shards use."""
+
+
+def convert(
+    source: Location,
+    out: Location,
+    *,
+    recipe: Recipe | Location | None = None,
+    cameras: Sequence[str] | None = None,
+    image_size: int = 224,
+    drop_faulty: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    task: tuple[int, int] | None = None,
+) -> Shards | None:
+    """Converts an RLDS dataset. Returns None if other tasks of an array have yet to finish."""
+    executor = Executor(workers=workers, ray=ray)
+    path, named = _find(source)
+    dataset = open_rlds(path)
+    chosen = _choose_recipe(recipe or named, dataset)
+    reader = RldsReader(chosen, dataset.schema, conventions_for(chosen, dataset.schema, cameras))
+    job = ShardJob(read=reader, conventions=reader.conventions, image_size=image_size, drop_faulty=drop_faulty)
+
+    finished = set(finished_shards(locate(out))) if read_manifest(locate(out)) else set()
+    remaining = [file for file in dataset.files if file.name not in finished]
+    sizes = dataset.file_sizes(remaining)
+    missing = [file for file in remaining if sizes[file.name] is None]
+    if missing and not drop_faulty:
+        listed = "".join(f"\n  {file.location.rpartition('/')[2]}" for file in missing)
+        raise InputError(
+            f"{len(missing)} of the {len(dataset.files)} files that {INFO} lists are missing from {dataset.folder}:"
+            f"{listed}\nDownload them, or add --drop-faulty to convert the rest."
+        )
+    _announce(dataset, reader, remaining, sizes, image_size)
+
+    identity = {
+        "dataset": dataset.name,
+        "version": dataset.version,
+        "episodes": sum(file.episodes for file in dataset.files),
+        "layout": hashlib.sha256(repr((dataset.split_bytes, [file.episodes for file in dataset.files])).encode()).hexdigest()[:16],
+        "unused_splits": dataset.unused_splits,
+        "recipe": chosen.model_dump(mode="json", exclude={"aliases", "url", "signature", "common_schema"}),
+    }
+    shards = build_shards(out, job, {file.name: file for file in dataset.files}, identity, executor, task)
+    if shards is not None:
+        log.info("%s", outcome_table(shards))
+    return shards
+
+
+def outcome_table(shards: Shards) -> str:
+    contents = shards.contents
+    unused = shards.settings["source"].get("unused_splits", {})
+    rows = [
+        ["kept for training", contents.training.episodes, contents.training.frames],
+        ["kept for validation", contents.held_out.episodes, contents.held_out.frames],
+        *([f"dropped: {reason}", count, ""] for reason, count in contents.dropped.items()),
+        *([f"not read: split {split}", count, ""] for split, count in unused.items()),
+    ]
+    size = byte_count(sum(contents.tar_bytes.values()))
+    return f"{shards.location}: {len(shards.names)} shards, {size}\n{table(['', 'episodes', 'frames'], rows)}"
+
+
+def _find(source: Location) -> tuple[UPath, Recipe | None]:
+    """A dataset's name stands for its public copy, unless a folder has that name."""
+    path = locate(source)
+    if not is_local(path) or path.exists():
+        return path, None
+    recipe = find_recipe(str(source))
+    if recipe is None or recipe.url is None:
+        hint = suggest(str(source), built_in_recipes())
+        raise InputError(f"{source} is neither a folder nor the name of a dataset.{hint}")
+    return locate(recipe.url), recipe
+
+
+def _choose_recipe(given: Recipe | Location | None, dataset: RldsDataset) -> Recipe:
+    if given is None:
+        return adapt_to_copy(recognise(dataset.schema, dataset.name), dataset.schema)
+    recipe = given if isinstance(given, Recipe) else load_recipe(given)
+    if lacking := misfits(recipe, dataset.schema):
+        fields = "".join(f"\n  {key}: {field}" for key, field in sorted(dataset.schema.items()))
+        raise InputError(f"Recipe {recipe.name} reads {', '.join(lacking)}, but the dataset has:{fields}")
+    return adapt_to_copy(recipe, dataset.schema)
+
+
+def _announce(
+    dataset: RldsDataset, reader: RldsReader, files: list[RecordFile], sizes: Mapping[str, int | None], image_size: int
+) -> None:
+    recipe, to_read = reader.recipe, sum(size or 0 for size in sizes.values())
+    log.info("%s, with recipe %s", dataset.folder, recipe.name)
+    cameras = "; ".join(f"{role} ({', '.join(recipe.cameras[role])})" for role in reader.conventions.cameras)
+    flipped = ", turned from BGR to RGB" if recipe.colour_order == "bgr" else ""
+    log.info("Cameras kept: %s, at most %d pixels a side (%s)%s", cameras, image_size, recipe.resize, flipped)
+    first = next((file for file in files if sizes[file.name]), None)
+    to_write = to_read * _size_ratio(reader, first, image_size) if first else 0
+    done = len(dataset.files) - len(files)
+    already = f" ({done} more are already converted)" if done else ""
+    log.info("To read: %s in %d files%s. To write: about %s.", byte_count(to_read), len(files), already, byte_count(to_write))
+
+
+def _size_ratio(reader: RldsReader, file: RecordFile, image_size: int) -> float:
+    """Bytes written for each byte read, judged from the first records."""
+    path, read, written = locate(file.location), 1, 0.0
+    with suppress(ValueError), path.fs.open(path.path, "rb") as stream:  # The worker reports any damage.
+        for _, record in zip(range(50), read_records(stream), strict=False):
+            if isinstance(record, DamagedRecord) or (read > 2**24 and written):
+                break
+            read += len(record)
+            episode = reader.parse(record, file.name, held_out=False)
+            if isinstance(episode, Episode) and isinstance(episode.images, EncodedImages):
+                for view, frames in episode.images.encoded.items():
+                    shape = episode.images.frame(view, 0).shape[:2]
+                    height, width = images.stored_shape(shape[0], shape[1], image_size, reader.conventions.resize)
+                    copied = (height, width) == shape and images.is_jpeg(frames[0])
+                    frame_bytes = len(frames[0]) if copied else JPEG_BYTES_PER_PIXEL * height * width
+                    written += len(frames) * (frame_bytes + 768)  # With the tar's header and padding.
+    return written / read

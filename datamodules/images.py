@@ -1,0 +1,84 @@
+"""Decoding, encoding, and the one resize that conversion, training and acting share."""
+
+from __future__ import annotations
+
+import io
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+import simplejpeg
+from jaxtyping import UInt8
+from PIL import Image
+
+from datamodules.conventions import Resize
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Frame: TypeAlias = UInt8[np.ndarray, "height width 3"]
+Frames: TypeAlias = UInt8[np.ndarray, "step height width 3"]
+
+JPEG_QUALITY = 95
+
+
+def is_jpeg(data: bytes) -> bool:
+    return data[:2] == b"\xff\xd8"
+
+
+def decode(data: bytes) -> Frame:
+    """Raises ValueError if the bytes are not a whole image."""
+    if is_jpeg(data):
+        return np.asarray(simplejpeg.decode_jpeg(data, "RGB"))
+    try:
+        return np.array(Image.open(io.BytesIO(data)).convert("RGB"))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError("not a whole JPEG or PNG image") from error
+
+
+def encode(frame: Frame) -> bytes:
+    # In a small frame an object is a few pixels wide, and halving the colour resolution would smear it.
+    subsampling = "444" if max(frame.shape[:2]) <= 128 else "420"
+    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), JPEG_QUALITY, "RGB", subsampling))
+
+
+def fitted_shape(height: int, width: int, size: int, resize: Resize) -> tuple[int, int]:
+    """The part of a `size` x `size` input that a frame covers."""
+    if resize == "stretch":
+        return size, size
+    scale = size / max(height, width)
+    return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def stored_shape(height: int, width: int, size: int, resize: Resize) -> tuple[int, int]:
+    """A frame's shape in the shards: shrunk to fit `size`, never enlarged, and without the black border."""
+    fitted = fitted_shape(height, width, size, resize)
+    return min(height, fitted[0]), min(width, fitted[1])
+
+
+def rescale(
+    frames: UInt8[Tensor, "frame height width 3"], shape: tuple[int, int]
+) -> UInt8[Tensor, "frame new_height new_width 3"]:
+    """Antialiased bilinear resizing."""
+    from torch.nn.functional import interpolate  # Late, so that reading shards does not import torch.
+
+    if frames.shape[1:3] == shape:
+        return frames
+    planes = frames.permute(0, 3, 1, 2)
+    if frames.is_cpu:
+        planes = interpolate(planes, shape, mode="bilinear", antialias=True)
+    else:
+        planes = interpolate(planes.float(), shape, mode="bilinear", antialias=True).round().byte()
+    return planes.permute(0, 2, 3, 1)
+
+
+def make_square(
+    frames: UInt8[Tensor, "frame height width 3"], size: int, resize: Resize
+) -> UInt8[Tensor, "frame size size 3"]:
+    height, width = fitted_shape(frames.shape[1], frames.shape[2], size, resize)
+    frames = rescale(frames, (height, width))
+    if height == width:
+        return frames
+    top, left = (size - height) // 2, (size - width) // 2
+    square = frames.new_zeros(len(frames), size, size, 3)
+    square[:, top : top + height, left : left + width] = frames
+    return square

@@ -1,0 +1,1 @@
+"""Recipes say what each raw field of a dataset means."""

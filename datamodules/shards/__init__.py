@@ -1,0 +1,1 @@
+"""WebDataset tars with an index: writing, reading and checking them."""

@@ -1,0 +1,97 @@
+"""Writes one shard: the tar, its rows, and last its receipt."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+import webdataset
+from upath import UPath
+
+from datamodules import images
+from datamodules.conventions import Conventions
+from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
+from datamodules.errors import InputError
+from datamodules.shards.index import IndexBuilder
+from datamodules.shards.layout import Sample, pack, receipt_name, rows_name, tar_name
+from datamodules.storage import atomic_write, write_bytes
+
+MAX_STEPS = 1_000_000
+
+
+def write_shard(
+    folder: UPath,
+    shard: str,
+    items: Iterable[Episode | Dropped | Faulty],
+    conventions: Conventions,
+    *,
+    image_size: int,
+    drop_faulty: bool,
+) -> None:
+    index, dropped = IndexBuilder(conventions), Counter[str]()
+    with ExitStack() as stack:
+        tar = None
+        for item in items:
+            outcome = _encode(item, conventions, image_size) if isinstance(item, Episode) else item
+            if isinstance(outcome, Faulty) and not drop_faulty:
+                raise InputError(outcome.message)
+            if isinstance(outcome, Dropped | Faulty):
+                dropped[outcome.reason] += outcome.count
+                continue
+            if tar is None:
+                stream = stack.enter_context(atomic_write(folder / tar_name(shard)))
+                tar = stack.enter_context(webdataset.TarWriter(stream, encoder=False, compress=False, mtime=0))
+            tar.write({"__key__": f"{shard}-{len(index.entries):06d}", **outcome})
+            tar.tarstream.members.clear()  # tarfile would remember a header for every frame.
+            index.add(outcome)
+            del item, outcome
+    write_bytes(folder / rows_name(shard), bytes(index.rows))
+    write_bytes(folder / receipt_name(shard), index.receipt(dropped).model_dump_json().encode())
+
+
+def _encode(episode: Episode, conventions: Conventions, image_size: int) -> Sample | Faulty:
+    if problem := _problem(episode, conventions):
+        return Faulty("invalid values", f"{episode.name}: {problem}")
+    jpegs: dict[str, list[bytes]] = {view: [] for view in conventions.all_views if view in episode.images}
+    for view, frames in jpegs.items():
+        for step in range(len(episode)):
+            try:
+                frames.append(_stored_frame(episode, view, step, conventions, image_size))
+            except ValueError as error:
+                return Faulty("undecodable image", f"{episode.name}: frame {step} of {view} is unreadable: {error}")
+    return pack(episode, jpegs)
+
+
+def _stored_frame(episode: Episode, view: str, step: int, conventions: Conventions, image_size: int) -> bytes:
+    source = episode.images
+    frame = source.frame(view, step) if isinstance(source, EncodedImages) else source[view][step]
+    if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
+        raise ValueError(f"expected uint8 (height, width, 3), got {frame.dtype} {frame.shape}")
+    shape = images.stored_shape(frame.shape[0], frame.shape[1], image_size, conventions.resize)
+    if shape != frame.shape[:2]:
+        frame = images.rescale(torch.from_numpy(np.ascontiguousarray(frame))[None], shape)[0].numpy()
+    elif isinstance(source, EncodedImages) and not source.bgr and images.is_jpeg(source.encoded[view][step]):
+        return source.encoded[view][step]
+    return images.encode(frame)
+
+
+def _problem(episode: Episode, conventions: Conventions) -> str | None:
+    if not 0 < len(episode) <= MAX_STEPS:
+        return f"it has {len(episode)} steps, and must have 1 to {MAX_STEPS:,}"
+    state = np.zeros((len(episode), 0)) if episode.state is None else episode.state
+    for name, values, width in [
+        ("action", episode.actions, len(conventions.action.names)),
+        ("state", state, conventions.state_size),
+    ]:
+        if values.shape != (len(episode), width):
+            return f"its {name}s have shape {values.shape}, not {(len(episode), width)}"
+        if not np.isfinite(values).all():
+            return f"its {name} at step {np.argwhere(~np.isfinite(values))[0, 0]} is not finite"
+    if missing := [role for role in conventions.cameras if role not in episode.images]:
+        return f"it has no camera {missing[0]!r}"
+    frames = episode.images.encoded if isinstance(episode.images, EncodedImages) else episode.images
+    for view in frames:
+        if len(frames[view]) != len(episode):
+            return f"it has {len(frames[view])} frames of {view} for {len(episode)} actions"
+    return None

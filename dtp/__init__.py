@@ -1,0 +1,32 @@
+"""Pretrain, evaluate and study Diffusion Transformer Policies."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dtp.evaluation.collection import collect
+    from dtp.evaluation.results import load_results
+    from dtp.evaluation.runner import evaluate
+    from dtp.inspection.report import report
+    from dtp.policy.policy import Policy
+    from dtp.policy.saved import export
+    from dtp.training.commands import fit
+
+__all__ = ["Policy", "collect", "evaluate", "export", "fit", "load_results", "report"]
+
+# Imported on first use, so that `dtp --help` and the simulators' processes do not pay for torch.
+_HOMES = {
+    "Policy": "policy.policy",
+    "collect": "evaluation.collection",
+    "evaluate": "evaluation.runner",
+    "export": "policy.saved",
+    "fit": "training.commands",
+    "load_results": "evaluation.results",
+    "report": "inspection.report",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

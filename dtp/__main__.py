@@ -1,0 +1,3 @@
+from dtp.cli.main import run
+
+run()

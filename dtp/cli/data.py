@@ -1,0 +1,69 @@
+"""Commands for data."""
+
+import json
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+
+from datamodules.errors import InputError
+
+
+def add_executor_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one for each core)")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster instead")
+
+
+def _task(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
+        raise ArgumentTypeError(f"expected I/N, such as 0/16, got {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument("source", help="a folder, a URL, or the name of a public dataset")
+    parser.add_argument("--out", required=True, metavar="SHARDS", help="a folder or an object-storage URL")
+    parser.add_argument("--recipe", metavar="NAME|FILE", help="default: recognised from the schema")
+    parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to keep (default: all)")
+    parser.add_argument("--image-size", type=int, default=224, metavar="PIXELS", help="the longest side (default: 224)")
+    parser.add_argument("--drop-faulty", action="store_true", help="leave out and count missing or damaged episodes")
+    parser.add_argument("--task", type=_task, metavar="I/N", help="do only part I of N, as one job of a SLURM array")
+    add_executor_options(parser)
+    options = parser.parse_args(arguments)
+    from datamodules.conversion import convert
+
+    convert(**vars(options))
+
+
+def describe(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument("path", help="shards, a folder of them, a run, a checkpoint, a policy or results")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--sheet", metavar="FILE.png", help="also draw a contact sheet of the shards' frames")
+    parser.add_argument("--config", metavar="NAME|FILE", help="plan the mixture and the passes of this training config")
+    parser.add_argument("--datasets", nargs="+", metavar="NAME", help="the datasets of the mixture to use")
+    options = parser.parse_args(arguments)
+    from dtp.inspection.describe import describe
+
+    description = describe(options.path, config=options.config, datasets=options.datasets, sheet=options.sheet)
+    print(json.dumps(description.facts, indent=1) if options.json else description.text)
+
+
+def verify(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument("shards", help="a shard folder, or a folder of them")
+    parser.add_argument("--repair", action="store_true", help="rebuild indexes, and mark damaged shards for rewriting")
+    add_executor_options(parser)
+    options = parser.parse_args(arguments)
+    from datamodules.executor import Executor
+    from datamodules.mixture import find_datasets
+    from datamodules.shards.verify import verify
+
+    executor, findings = Executor(workers=options.workers, ray=options.ray), []
+    for location in find_datasets(options.shards).values():
+        own = verify(location, repair=options.repair, executor=executor)
+        print("\n".join(f"{location}/{finding.file}: {finding.problem}" for finding in own) or f"{location}: intact")
+        findings += own
+    if findings and not options.repair:
+        raise InputError(f"Damaged files: {len(findings)}. Run this again with --repair.")
+    if any(finding.shard for finding in findings):
+        raise InputError("Damaged shards are now marked unfinished. Run the command that made them again to rewrite them.")
+    if findings:
+        print("The index was rebuilt from the tars.")

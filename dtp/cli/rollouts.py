@@ -1,0 +1,1 @@
+demo=collect=evaluate=report=None

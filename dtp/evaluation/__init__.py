@@ -1,0 +1,1 @@
+"""Closed-loop evaluation: one runner, its records, and the benchmarks."""

@@ -1,0 +1,72 @@
+"""What the runner needs of a benchmark. Implement these two classes to evaluate in a simulator of your own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from datamodules.conventions import Conventions
+from datamodules.images import Frame
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    name: str
+    """Scores are broken down by this."""
+    instruction: str
+    max_steps: int
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Plain data that goes into the results."""
+
+
+class Simulator(ABC):
+    """One world. Given the same episode and actions it must reach the same states, whatever it ran before."""
+
+    @abstractmethod
+    def reset(self, seed: int, episode: int) -> Sequence[Task]:
+        """Sets up an episode, and returns its tasks. They are tried in order until one fails."""
+
+    def begin(self, task: Task) -> None:  # noqa: B027 (optional)
+        """Called before each task's first step."""
+
+    @abstractmethod
+    def step(self, action: Float[np.ndarray, " action"]) -> bool:
+        """Runs one control step, without rendering. Returns whether the current task is solved."""
+
+    @abstractmethod
+    def render(self, camera: str, size: int) -> Frame:
+        """`size` is the side that the policy wants. A camera of fixed resolution may ignore it."""
+
+    @abstractmethod
+    def world_state(self) -> Float[np.ndarray, " state"]:
+        """What is recorded at every step. The policy never sees it."""
+
+    def robot_state(self) -> Float[np.ndarray, " state"]:
+        return np.zeros(0)
+
+    def expert_action(self) -> Float[np.ndarray, " action"]:
+        """Optional: a scripted expert, for `--policy scripted` and `dtp collect`."""
+        raise NotImplementedError
+
+    def disturb(self, action: np.ndarray, noise: float, random: np.random.Generator) -> np.ndarray:
+        """Optional: the expert's action with noise, so that demonstrations also show how to recover."""
+        return action
+
+
+class Benchmark(ABC):
+    """A small, picklable description that makes simulators. If it is a dataclass, results record its fields."""
+
+    conventions: Conventions
+    """The cameras that can be rendered, and the meaning of actions and states."""
+    episodes = 200
+    """How many to run by default."""
+
+    @abstractmethod
+    def simulator(self) -> Simulator: ...
+
+    def version(self) -> str:
+        """Results record this, and a replay under another version is checked rather than trusted."""
+        return ""

@@ -1,0 +1,43 @@
+"""Instructions as CLIP's tokens."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from datamodules.errors import InputError
+
+MAX_TOKENS = 77
+"""Including the start and end marks."""
+VOCABULARY = 49_408
+END_OF_TEXT = VOCABULARY - 1
+_MAX_CHARACTERS = 10_000
+
+
+@functools.cache
+def _tokenizer() -> Any:
+    from open_clip.tokenizer import SimpleTokenizer
+
+    return SimpleTokenizer()
+
+
+@functools.lru_cache(maxsize=2**16)
+def token_ids(instruction: str) -> tuple[int, ...]:
+    ids = tuple(_tokenizer().encode(instruction[:_MAX_CHARACTERS], add_special_tokens=True))
+    if len(ids) > MAX_TOKENS or len(instruction) > _MAX_CHARACTERS:
+        count = len(ids) if len(instruction) <= _MAX_CHARACTERS else "too many"
+        raise InputError(f"The instruction {instruction[:50]!r}... has {count} tokens; the limit is {MAX_TOKENS}.")
+    return ids
+
+
+def tokenize(
+    instructions: Sequence[str], length: int, device: torch.device
+) -> tuple[Int[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
+    """Padded to `length` with the end-of-text id, as the authors' tokenizer pads."""
+    rows = [token_ids(instruction) for instruction in instructions]
+    tokens = torch.tensor([row + (END_OF_TEXT,) * (length - len(row)) for row in rows])
+    valid = torch.arange(length) < torch.tensor([[len(row)] for row in rows])
+    return tokens.to(device, non_blocking=True), valid.to(device, non_blocking=True)

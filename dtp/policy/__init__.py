@@ -1,0 +1,1 @@
+"""A trained policy: its files, and acting with it."""

@@ -1,0 +1,79 @@
+"""The three computations of acting, each on fixed shapes: read an instruction, see a frame, plan a chunk."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, UInt8
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dtp.model import Network, Prefix
+from dtp.model.blocks import tune_blocks
+from dtp.model.tokens import MAX_TOKENS
+from dtp.policy.acceleration import Graphed, prepare_linears
+
+INSTRUCTIONS_KEPT = 128
+
+
+class Reading(NamedTuple):
+    """An instruction as the trunk has read it.
+
+    It is always padded to 77 tokens. Masked keys cost next to nothing, and with one shape a robot's actions do not
+    depend on which other instructions are in its batch.
+    """
+
+    keys_and_values: Float[Tensor, "batch 2 layer head 77 channel"]
+    valid: Bool[Tensor, "batch 77"]
+    summary: Float[Tensor, "batch text_width"]
+
+
+class Engine:
+    def __init__(self, network: Network, device: torch.device, *, compiled: bool) -> None:
+        self.network, self.device = network.eval().requires_grad_(False).to(device), device
+        self._half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        tune_blocks(network, compiled=compiled)
+        for part in (network.vision, network.qformer, network.trunk):
+            prepare_linears(part, device, half=self._half)
+        self._see, self._plan = self._fast(self._encode_frames), self._fast(self._sample)
+        self._read_one = functools.lru_cache(INSTRUCTIONS_KEPT)(self._encode_text)
+        self.read = functools.lru_cache(1)(self._read_all)
+
+    def see(self, frames: Sequence[UInt8[Tensor, "batch size size 3"]], state: Tensor, reading: Reading) -> Tensor:
+        """The tokens of one step's frames, which come in the order of the window's cameras."""
+        return self._see(reading.summary, state, *frames)
+
+    def plan(self, tokens: Float[Tensor, "batch token width"], noise: Tensor, reading: Reading) -> Tensor:
+        return self._plan(reading.keys_and_values, reading.valid, tokens, noise)
+
+    def _read_all(self, instructions: tuple[str, ...]) -> Reading:
+        return Reading(*map(torch.cat, zip(*map(self._read_one, instructions), strict=True)))
+
+    def _encode_text(self, instruction: str) -> Reading:
+        # Eager, because compiling for every length of text would cost far more than it could save.
+        with self._autocast(), torch.compiler.set_stance("force_eager"):
+            text = self.network.read_text([instruction], self.device)
+            prefix = self.network.text_prefix(text)
+        stacked = torch.stack([torch.stack(prefix.keys, 1), torch.stack(prefix.values, 1)], 1)
+        padding = MAX_TOKENS - text.valid.shape[1]
+        return Reading(pad(stacked, (0, 0, 0, padding)), pad(text.valid, (0, padding)), text.summary())
+
+    def _encode_frames(self, summary: Tensor, state: Tensor, *frames: Tensor) -> Tensor:
+        network = self.network
+        images = [network.normalise_images(pixels.permute(0, 3, 1, 2) / 255) for pixels in frames]
+        return network.frame_tokens(dict(zip(network.window.cameras, images, strict=True)), summary, state)
+
+    def _sample(self, keys_and_values: Tensor, valid: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
+        text = Prefix(keys_and_values[:, 0].unbind(1), keys_and_values[:, 1].unbind(1), valid)
+        return self.network.sample_after(self.network.trunk.read(tokens, prefix=text), noise)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cuda" if self._half else "cpu", torch.bfloat16, enabled=self._half, cache_enabled=False)
+
+    def _fast(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def run(*inputs: Tensor) -> Tensor:
+            with self._autocast():
+                return function(*(tensor.to(self.device) for tensor in inputs))
+
+        return Graphed(run, self.device) if self.device.type == "cuda" else run

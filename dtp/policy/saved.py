@@ -1,0 +1,156 @@
+"""A policy at rest: its description and weights, read from a policy folder, a run or a checkpoint."""
+
+import hashlib
+import json
+import logging
+import pickle
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from pydantic import PositiveInt
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from datamodules.errors import InputError
+from datamodules.folder import MANIFEST, read_manifest
+from datamodules.normalise import Embodiment
+from datamodules.record import Record
+from datamodules.storage import Location, atomic_path, locate, locate_on_disk
+from datamodules.window import Window
+from dtp.model import Network, NetworkConfig
+from dtp.model.pretrained import load_exactly
+from dtp.policy.folders import BEST, LAST, POLICY, RUN, WEIGHTS
+
+log = logging.getLogger(__name__)
+
+
+class PolicySpec(Record):
+    """All of a policy but its weights."""
+
+    window: Window
+    network: dict[str, Any]
+    """A `NetworkConfig` in its plain form, so that reading it imports nothing."""
+    embodiments: dict[str, Embodiment]
+    """The datasets that it was trained on, in whose units it can act."""
+    execute: PositiveInt = 1
+    """Actions of each chunk that are executed before the next is predicted, unless the caller chooses."""
+
+    @property
+    def action_size(self) -> int:
+        return len(next(iter(self.embodiments.values())).conventions.action.names)
+
+    @property
+    def state_size(self) -> int:
+        return max(body.conventions.state_size for body in self.embodiments.values()) if self.window.state else 0
+
+    def build(self, config: NetworkConfig) -> Network:
+        return Network(config, self.window, self.action_size, self.state_size)
+
+
+@dataclass(frozen=True, eq=False)
+class SavedPolicy:
+    spec: PolicySpec
+    weights: Mapping[str, Tensor]
+    source: str
+    step: int | None = None
+    """Optimiser steps of training, if known."""
+
+    @classmethod
+    def read(cls, location: Location) -> Self:
+        """A run stands for its best checkpoint if it selects one, and otherwise for its last."""
+        path = locate_on_disk(location, "A policy")
+        if path.is_file():
+            return cls._from_checkpoint(path)
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give a policy folder, a run or a checkpoint.")
+        manifest = read_manifest(locate(path))
+        if manifest is not None and manifest.kind == RUN.name:
+            RUN.open(path, unfinished=True)
+            if not (path / LAST).exists():
+                raise InputError(f"The run {path} has no checkpoint yet.")
+            return cls._from_checkpoint(path / (BEST if (path / BEST).exists() else LAST))
+        settings = POLICY.open(path).manifest.settings
+        try:
+            weights = load_file(path / WEIGHTS)
+        except (SafetensorError, FileNotFoundError) as error:
+            raise InputError(f"{path / WEIGHTS} is missing or damaged: {error}") from None
+        saved = cls(PolicySpec.parse(settings.get("spec"), path / MANIFEST), weights, str(path), settings.get("step"))
+        if saved.digest != settings.get("digest"):
+            raise InputError(f"{path / WEIGHTS} is damaged, or is not the file that was exported. Export it again.")
+        return saved
+
+    @classmethod
+    def _from_checkpoint(cls, path: Path) -> Self:
+        checkpoint = read_torch_file(path)
+        if "dtp" not in checkpoint:
+            advice = " For the authors' checkpoints, use `dtp export FILE --preset NAME`." if "parameter" in checkpoint else ""
+            raise InputError(f"{path} is not a dtp checkpoint.{advice}")
+        if checkpoint["dtp"]["format_version"] > RUN.version:
+            raise InputError(f"{path} was written by a newer dtp. Upgrade dtp.")
+        weights = {name.removeprefix("network."): tensor for name, tensor in checkpoint["state_dict"].items()}
+        return cls(PolicySpec.parse(checkpoint["dtp"]["spec"], path), weights, str(path), checkpoint["global_step"])
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the weights. A checkpoint and its export have the same."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.weights.items()):
+            digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
+            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def network(self, config: NetworkConfig) -> Network:
+        with torch.random.fork_rng(devices=[]), _SkipInitialisation():
+            network = self.spec.build(config)
+        load_exactly(network, self.weights, self.source, assign=True)
+        return network
+
+    def write(self, out: Location) -> None:
+        path = locate_on_disk(out, "A policy")
+        with POLICY.claim(path, {"digest": self.digest, "step": self.step, "spec": self.spec.plain()}) as folder:
+            with atomic_path(path / WEIGHTS) as temporary:
+                save_file({name: tensor.contiguous() for name, tensor in self.weights.items()}, temporary)
+                temporary.chmod((path / MANIFEST).stat().st_mode)  # safetensors makes the file private.
+            folder.update(complete=True)
+
+
+def export(source: Location, out: Location) -> None:
+    """Writes a run or a checkpoint as a self-contained policy folder."""
+    saved = SavedPolicy.read(source)
+    saved.write(out)
+    log.info("Exported %s (step %s) to %s", saved.source, saved.step, out)
+
+
+def read_torch_file(path: Path) -> dict[str, Any]:
+    """Only tensors and plain data are read, so the file cannot run code."""
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not a checkpoint, or is cut short.")
+    try:
+        # Resolved first: the file is opened twice, and a run that is still training may move `last.ckpt` meanwhile.
+        contents = torch.load(path.resolve(), map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        raise InputError(f"{path} holds more than tensors and plain data, and could run code: {names}") from None
+    except (RuntimeError, EOFError) as error:
+        raise InputError(f"{path} is not a checkpoint, or is damaged: {error}") from None
+    if not isinstance(contents, dict):
+        raise InputError(f"{path} is not a checkpoint.")
+    return contents
+
+
+class _SkipInitialisation(TorchFunctionMode):
+    """Drawing 336 million weights that are about to be replaced would take longer than reading them."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Iterable[type], args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__name__", "") in ("normal_", "uniform_", "kaiming_uniform_"):
+            return args[0] if args else (kwargs or {})["tensor"]
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,108 @@
+"""Reads a training config with LightningCLI: presets and files in order, then overrides."""
+
+import logging
+import re
+import warnings
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import Namespace, set_parsing_settings
+from pytorch_lightning import Trainer
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+
+from datamodules.datamodule import ShardDataModule
+from datamodules.errors import InputError, suggest, unknown
+from dtp.model.config import BUILT_IN, REPLACEABLE
+from dtp.training.checkpoints import CheckpointConfig
+from dtp.training.module import PolicyModule
+
+TRAINER_DEFAULTS = {
+    "max_steps": 100_000,
+    "max_epochs": -1,
+    "val_check_interval": 1000,
+    "check_val_every_n_epoch": None,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 50,
+    "use_distributed_sampler": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+
+
+def presets() -> dict[str, str]:
+    return {file.name.removesuffix(".yaml"): str(file) for file in files("dtp.configs").iterdir() if file.name.endswith(".yaml")}
+
+
+def _with_presets_resolved(arguments: Sequence[str]) -> list[str]:
+    resolved: list[str] = []
+    for argument in arguments:
+        for word in argument.split("=", 1) if argument.startswith("--config=") else [argument]:
+            if resolved and resolved[-1] in ("--config", "-c") and not word.startswith("{"):
+                if word not in presets() and not Path(word).expanduser().is_file():
+                    raise unknown("config file or preset", word, presets())
+                word = presets().get(word, str(Path(word).expanduser()))
+            resolved.append(word)
+    return resolved
+
+
+class _Parser(LightningArgumentParser):
+    def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
+        defaults = super().get_defaults(*args, **kwargs)
+        # Otherwise jsonargparse would hand the default class's sizes to a class that replaces it.
+        for part in REPLACEABLE:
+            defaults.pop(f"model.network.{part}.init_args", None)
+        return defaults
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        keys = [action.dest for action in self._actions]
+        unknown_key = r"unrecognized arguments: --([\w.]+)|[Oo]ption '([\w.]+)'"
+        if "Did you mean" not in message and (found := re.search(unknown_key, message)):
+            group = re.match(r"Group '([\w.]+)'", message)
+            mistyped = f"{group[1]}.{found[2]}" if group else found[1] or found[2]
+            message = f"Unknown config key {mistyped!r}.{suggest(mistyped, keys)}"
+        elif found := re.search(r"dot import path string: (\w+)", message):
+            message = str(unknown("class", found[1], [path.rpartition(".")[2] for path in BUILT_IN]))
+        raise InputError(message) from None
+
+
+class TrainingConfig(LightningCLI):
+    """Parses and instantiates the model and the data. The trainer is made later, once the run's state is known."""
+
+    def __init__(self, command: str, arguments: Sequence[str]) -> None:
+        logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
+        set_parsing_settings(docstring_parse_attribute_docstrings=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            super().__init__(
+                PolicyModule,
+                ShardDataModule,
+                trainer_defaults=TRAINER_DEFAULTS,
+                seed_everything_default=0,
+                save_config_callback=None,
+                parser_class=_Parser,
+                parser_kwargs={"prog": f"dtp {command}", "epilog": f"Presets for --config: {', '.join(sorted(presets()))}."},
+                args=_with_presets_resolved(arguments),
+                run=False,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--init_from", type=str | None, help="A policy, run or checkpoint whose weights to start from.")
+        parser.add_argument(
+            "--ckpt_path", type=str | None, help="A checkpoint of another run to branch from, with its optimiser and step."
+        )
+        parser.add_argument("--checkpoints", type=CheckpointConfig, default=CheckpointConfig())
+        parser.link_arguments("seed_everything", "data.seed", compute_fn=_require_seed)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        return None  # type: ignore[return-value]
+
+
+def _require_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise InputError(f"seed_everything must be a number from 0 to 2^32 - 1, so that the run can resume; got {seed}.")
+    return seed

@@ -1,0 +1,130 @@
+"""The LightningModule: a thin shell around the network."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+
+from datamodules.batch import Batch
+from datamodules.datamodule import ShardDataModule
+from datamodules.errors import InputError
+from datamodules.order import mix
+from dtp.model import Network, NetworkConfig, Prefix, Randomness
+from dtp.model.blocks import tune_blocks
+from dtp.policy.folders import RUN
+from dtp.policy.saved import PolicySpec
+from dtp.training.augmentation import DRAWS, Augmentation
+from dtp.training.optimizer import OptimizerConfig
+
+_VALIDATION = -1
+"""In place of a step: validation draws the same noise every time."""
+
+
+class PolicyModule(LightningModule):
+    """Trains a policy by imitation.
+
+    Args:
+        network: The parts and their sizes.
+        optimizer: AdamW and its schedule.
+        augmentation: Crops and colour changes.
+        execute: Actions of each chunk that the exported policy executes before it predicts again.
+        compile: Whether to compile the blocks. By default, only on a GPU.
+        recompute: Whether to recompute each block in the backward pass, which saves most of the memory.
+    """
+
+    network: Network
+    spec: PolicySpec
+
+    def __init__(
+        self,
+        network: NetworkConfig = NetworkConfig(),
+        optimizer: OptimizerConfig = OptimizerConfig(),
+        augmentation: Augmentation = Augmentation(),
+        execute: int = 1,
+        compile: bool | None = None,
+        recompute: bool = False,
+    ) -> None:
+        super().__init__()
+        self.network_config, self.optimizer_config, self.augmentation = network, optimizer, augmentation
+        self.execute, self.compiled, self.recompute = execute, compile, recompute
+        self._augment = augmentation.apply
+
+    def build(self, data: ShardDataModule) -> None:
+        """Makes the network, whose sizes of action and state come from the data. Loads no weights."""
+        if not 1 <= self.execute <= data.window.horizon:
+            raise InputError(f"model.execute must be from 1 to the horizon ({data.window.horizon}), got {self.execute}.")
+        plain = {"window": data.window, "network": self.network_config.plain(), "execute": self.execute}
+        self.spec = PolicySpec.parse(plain | {"embodiments": data.embodiments}, "The config")
+        self.network = self.spec.build(self.network_config)
+        self._seed = data.seed
+        means = [
+            source.actions.normalise(torch.tensor(embodiment.action_statistics.mean).numpy())
+            for source, embodiment in zip(data.sources, data.embodiments.values(), strict=True)
+        ]
+        self._mean_actions = torch.stack([torch.from_numpy(mean) for mean in means])
+
+    def on_fit_start(self) -> None:
+        compiled = self.device.type == "cuda" if self.compiled is None else self.compiled
+        tune_blocks(self.network, compiled=compiled, recompute=self.recompute)
+        if compiled:
+            self._augment = torch.compile(self.augmentation.apply)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # With float16's loss scaling, Lightning cannot clip the gradients of a fused optimiser.
+        fused = not (self.trainer.gradient_clip_val and self.trainer.precision == "16-mixed")
+        return self.optimizer_config.build(self.network, fused=fused)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer_config.prepare_step(optimizer, self.global_step)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Mapping[str, Any]:
+        # Nothing random carries over between steps, so a resumed run needs no generator state.
+        torch.manual_seed(mix(self._seed, self.global_step, batch.first))
+        randomness = self._randomness(batch, self.global_step)
+        prefix = self._prefix(batch, randomness if self.augmentation.enabled else None)
+        losses = self.network.head.loss(self.network.trunk, prefix, batch.actions.flatten(0, 1), randomness)
+        losses = losses.view(batch.valid.shape) * batch.valid
+        counts = [losses.detach().sum((1, 2)), batch.valid.sum((1, 2)), batch.valid[..., 0].sum(1)]
+        # The mean is over all slots, masked or not: a fixed divisor makes any split of the batch add up to the same.
+        return {"loss": losses.mean(), "totals": self._by_dataset(batch, counts)}
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> Mapping[str, Any]:
+        network, horizon = self.network, self.spec.window.horizon
+        randomness, actions = self._randomness(batch, _VALIDATION), batch.actions.flatten(0, 1)
+        with torch.compiler.set_stance("force_eager"):
+            prefix = self._prefix(batch, None)
+            losses = network.head.loss(network.trunk, prefix, actions, randomness).view(batch.valid.shape)
+            sampled = network.sample_after(prefix, randomness.normal(*actions.shape))
+        target, valid = batch.actions[:, :, -horizon:], batch.valid[:, :, -horizon:]
+        mean = self._mean_actions.to(self.device)[batch.origin[:, 0], None, None]
+        errors = [((guess - target).abs().mean(-1) * valid).sum((1, 2)) for guess in (sampled.view(target.shape), mean)]
+        counts = [(losses * batch.valid).sum((1, 2)), batch.valid.sum((1, 2)), *errors, valid.sum((1, 2))]
+        return {"totals": self._by_dataset(batch, counts)}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["dtp"] = {"format_version": RUN.version, "spec": self.spec.plain()}
+        # The step is the whole position. Lightning's count of batches would be wrong on another number of devices.
+        del checkpoint["loops"]
+
+    def on_train_start(self) -> None:
+        loop = self.trainer.fit_loop.epoch_loop
+        loop.batch_progress.total.ready = self.global_step * self.trainer.accumulate_grad_batches
+        loop._batches_that_stepped = self.global_step
+
+    def _randomness(self, batch: Batch, step: int) -> Randomness:
+        return Randomness(mix(self._seed, step), self.device, first=batch.first, count=len(batch.valid), total=batch.total)
+
+    def _prefix(self, batch: Batch, augment_with: Randomness | None) -> Prefix:
+        images = {}
+        for camera, pixels in batch.images.items():
+            frames = pixels.permute(0, 1, 4, 2, 3) / 255
+            if augment_with is not None:
+                frames = self._augment(frames, augment_with.uniform(len(frames), DRAWS))
+            images[camera] = self.network.normalise_images(frames)
+        return self.network.prefix(images, self.network.read_text(batch.instructions, self.device), batch.state)
+
+    def _by_dataset(self, batch: Batch, per_clip: list[Tensor]) -> Tensor:
+        totals = torch.zeros(len(self.spec.embodiments), len(per_clip), device=self.device)
+        return totals.index_add_(0, batch.origin[:, 0], torch.stack([column.float() for column in per_clip], 1))
