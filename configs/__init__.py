@@ -1,1 +1,16 @@
-"""The YAML presets, shipped as `dtp.configs`."""
+"""The YAML presets, shipped as `dtp.configs` and found by name."""
+
+from pathlib import Path
+
+from datamodules.errors import unknown
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in Path(__file__).parent.glob("*.yaml")}
+
+
+def find_config(name_or_file: str) -> Path:
+    path = presets().get(name_or_file, Path(name_or_file).expanduser())
+    if not path.is_file():
+        raise unknown("config file or preset", name_or_file, presets())
+    return path

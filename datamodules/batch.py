@@ -25,7 +25,8 @@ class Jpegs:
     image_size: int
 
     @classmethod
-    def join(cls, frames: Sequence[bytes], resizes: list[Resize], image_size: int) -> Self:
+    def join(cls, clips: Sequence[Sequence[bytes]], resizes: list[Resize], image_size: int) -> Self:
+        frames = [frame for clip in clips for frame in clip]
         data = torch.frombuffer(bytearray().join(frames), dtype=torch.uint8)
         return cls(data, [len(frame) for frame in frames], resizes, image_size)
 
@@ -45,24 +46,25 @@ class Jpegs:
         return squares.unflatten(0, (-1, per_clip))
 
 
-def decode_on_cpu(frames: Sequence[bytes], resizes: list[Resize], size: int) -> UInt8[Tensor, "clip frame size size 3"]:
-    per_clip = len(frames) // len(resizes)
-    squares = torch.empty(len(frames), size, size, 3, dtype=torch.uint8)
-    pixels = squares.numpy()
-    for index, data in enumerate(frames):
-        if index % per_clip and data is frames[index - 1]:  # Repeated at the ends of an episode.
-            pixels[index] = pixels[index - 1]
-            continue
-        height, width = simplejpeg.decode_jpeg_header(data)[:2]
-        resize = resizes[index // per_clip]
-        if width == size and (height == size or (height < size and resize == "pad")):
+def decode_on_cpu(
+    clips: Sequence[Sequence[bytes]], resizes: list[Resize], size: int
+) -> UInt8[Tensor, "clip frame size size 3"]:
+    squares = np.empty((len(clips), len(clips[0]), size, size, 3), np.uint8)
+    for frames, resize, square in zip(clips, resizes, squares, strict=True):
+        height, width = simplejpeg.decode_jpeg_header(frames[0])[:2]
+        in_place = width == size and (height == size or (height < size and resize == "pad"))
+        if in_place:
             top = (size - height) // 2
-            pixels[index, :top] = pixels[index, top + height :] = 0
-            simplejpeg.decode_jpeg(data, "RGB", buffer=pixels[index, top : top + height])
-        else:
-            frame = torch.from_numpy(np.asarray(simplejpeg.decode_jpeg(data, "RGB")))
-            squares[index] = make_square(frame[None], size, resize)[0]
-    return squares.unflatten(0, (-1, per_clip))
+            square[:, :top] = square[:, top + height :] = 0
+        pixels = square[:, top : top + height] if in_place else np.empty((len(frames), height, width, 3), np.uint8)
+        for index, data in enumerate(frames):
+            if index and data is frames[index - 1]:  # Repeated at the ends of an episode.
+                pixels[index] = pixels[index - 1]
+            else:
+                simplejpeg.decode_jpeg(data, "RGB", buffer=pixels[index])
+        if not in_place:
+            square[:] = make_square(torch.from_numpy(pixels), size, resize).numpy()
+    return torch.from_numpy(squares)
 
 
 @dataclass(frozen=True, kw_only=True)

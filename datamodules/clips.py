@@ -32,7 +32,9 @@ class _RawClip(NamedTuple):
 class ClipSource:
     """One dataset as training reads it."""
 
-    def __init__(self, name: str, shards: Shards, embodiment: Embodiment, window: Window, *, clip_actions: bool) -> None:
+    def __init__(
+        self, name: str, shards: Shards, embodiment: Embodiment, window: Window, *, clip_actions: bool
+    ) -> None:
         conventions = shards.conventions
         if missing := [camera for camera in window.cameras if camera not in conventions.cameras]:
             raise InputError(
@@ -97,7 +99,7 @@ class ClipLoader:
 
         tokens = np.arange(self.clip_windows)[:, None] + np.arange(window.action_tokens)
         real = np.arange(self.clip_windows) < [[clip.windows] for clip in clips]
-        frames = {camera: [frame for clip in raw for frame in clip.frames[camera]] for camera in window.cameras}
+        frames = {camera: [clip.frames[camera] for clip in raw] for camera in window.cameras}
         resizes = [self.sources[clip.dataset].shards.conventions.resize for clip in clips]
         size = window.image_size
         return Batch(

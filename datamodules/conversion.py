@@ -19,7 +19,7 @@ from datamodules.shards.reader import Shards, finished_shards
 from datamodules.sources.rlds import INFO, RecordFile, RldsDataset, RldsReader, conventions_for, open_rlds
 from datamodules.sources.tfrecord import DamagedRecord, read_records
 from datamodules.storage import Location, is_local, locate
-from datamodules.text import byte_count, table
+from datamodules.text import byte_count
 
 log = logging.getLogger(__name__)
 
@@ -63,27 +63,16 @@ def convert(
         "dataset": dataset.name,
         "version": dataset.version,
         "episodes": sum(file.episodes for file in dataset.files),
-        "layout": hashlib.sha256(repr((dataset.split_bytes, [file.episodes for file in dataset.files])).encode()).hexdigest()[:16],
+        "layout": hashlib.sha256(
+            repr((dataset.split_bytes, [file.episodes for file in dataset.files])).encode()
+        ).hexdigest()[:16],
         "unused_splits": dataset.unused_splits,
         "recipe": chosen.model_dump(mode="json", exclude={"aliases", "url", "signature", "common_schema"}),
     }
     shards = build_shards(out, job, {file.name: file for file in dataset.files}, identity, executor, task)
     if shards is not None:
-        log.info("%s", outcome_table(shards))
+        log.info("%s", shards.summary())
     return shards
-
-
-def outcome_table(shards: Shards) -> str:
-    contents = shards.contents
-    unused = shards.settings["source"].get("unused_splits", {})
-    rows = [
-        ["kept for training", contents.training.episodes, contents.training.frames],
-        ["kept for validation", contents.held_out.episodes, contents.held_out.frames],
-        *([f"dropped: {reason}", count, ""] for reason, count in contents.dropped.items()),
-        *([f"not read: split {split}", count, ""] for split, count in unused.items()),
-    ]
-    size = byte_count(sum(contents.tar_bytes.values()))
-    return f"{shards.location}: {len(shards.names)} shards, {size}\n{table(['', 'episodes', 'frames'], rows)}"
 
 
 def _find(source: Location) -> tuple[UPath, Recipe | None]:
@@ -120,7 +109,9 @@ def _announce(
     to_write = to_read * _size_ratio(reader, first, image_size) if first else 0
     done = len(dataset.files) - len(files)
     already = f" ({done} more are already converted)" if done else ""
-    log.info("To read: %s in %d files%s. To write: about %s.", byte_count(to_read), len(files), already, byte_count(to_write))
+    log.info(
+        "To read: %s in %d files%s. To write: about %s.", byte_count(to_read), len(files), already, byte_count(to_write)
+    )
 
 
 def _size_ratio(reader: RldsReader, file: RecordFile, image_size: int) -> float:

@@ -119,7 +119,7 @@ class ShardDataModule(LightningDataModule):
         for name, shards in self.mixture.datasets.items():
             sizes = shards.catalogue.instruction_bytes
             for number in np.flatnonzero((sizes > size) & (sizes <= (self.max_instruction_bytes or np.inf))):
-                yield name, shards.catalogue.instruction(number)
+                yield name, shards.catalogue.instruction(int(number))
 
     def accumulation(self, processes: int, at_least: int = 1) -> int:
         """The fewest batches per optimiser step, from `at_least` up, that split it evenly and fit the devices."""

@@ -61,7 +61,8 @@ class Executor:
             raise InputError(f"No Ray cluster answers at {self.ray}: {error}") from None
         with connection:
             task = ray.remote(lambda piece: function(piece))
-            waiting, running = list(reversed(pieces)), []
+            waiting = list(reversed(pieces))
+            running: list[object] = []
             while waiting or running:
                 while waiting and len(running) < (self.workers or len(pieces)):
                     running.append(task.remote(waiting.pop()))

@@ -23,12 +23,28 @@ class Mixture:
 
     def plan(self, windows: int | None = None) -> str:
         """A table of the shares, and of the passes that a run of so many windows makes over each dataset."""
-        header = ["dataset", "episodes", "windows", "held out", "share", "passes" if windows else "passes per 1M windows"]
+        header = [
+            "dataset",
+            "episodes",
+            "windows",
+            "held out",
+            "share",
+            "passes" if windows else "passes per 1M windows",
+        ]
         rows = []
         for name, shards in self.datasets.items():
             training, share = shards.contents.training, self.probabilities[name]
             passes = share * (windows or 10**6) / training.frames
-            rows.append([name, training.episodes, training.frames, shards.contents.held_out.frames, f"{share:.2%}", f"{passes:,.2f}"])
+            rows.append(
+                [
+                    name,
+                    training.episodes,
+                    training.frames,
+                    shards.contents.held_out.frames,
+                    f"{share:.2%}",
+                    f"{passes:,.2f}",
+                ]
+            )
         return table(header, rows)
 
 
@@ -39,11 +55,22 @@ def find_datasets(root: Location) -> dict[str, str]:
     """
     path = locate(root)
     children = [path / name for name in names_in(path) if not name.startswith(".")]
-    found = [path] if read_manifest(path) else [child for child in children if (held := read_manifest(child)) and held.kind == SHARDS.name]
+    found = (
+        [path]
+        if read_manifest(path)
+        else [child for child in children if (held := read_manifest(child)) and held.kind == SHARDS.name]
+    )
     folders = [SHARDS.open(child, unfinished=True) for child in found or [path]]
     names = [conventions_of(folder).name for folder in folders]
-    uses = Counter(names + [folder.path.name for name, folder in zip(names, folders, strict=True) if name != folder.path.name])
-    return dict(sorted((name if uses[name] == 1 else folder.path.name, str(folder.path)) for name, folder in zip(names, folders, strict=True)))
+    uses = Counter(
+        names + [folder.path.name for name, folder in zip(names, folders, strict=True) if name != folder.path.name]
+    )
+    return dict(
+        sorted(
+            (name if uses[name] == 1 else folder.path.name, str(folder.path))
+            for name, folder in zip(names, folders, strict=True)
+        )
+    )
 
 
 def open_mixture(

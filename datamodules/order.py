@@ -95,7 +95,9 @@ class MixtureOrder:
     def __init__(self, orders: Sequence[DatasetOrder], probabilities: Sequence[float]) -> None:
         self._orders = orders
         pairs = zip(orders, probabilities, strict=True)
-        self._quotas = [max(1, round(2**40 * probability * order.clips / order.windows)) for order, probability in pairs]
+        self._quotas = [
+            max(1, round(2**40 * probability * order.clips / order.windows)) for order, probability in pairs
+        ]
 
     def clip(self, number: int) -> Clip:
         dataset, index = interleave(number, self._quotas)

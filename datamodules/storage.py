@@ -126,4 +126,4 @@ def read_range(location: str, start: int, size: int) -> bytes:
 @outlast_outages
 def _read_remote_range(url: str, start: int, size: int) -> bytes:
     filesystem, path = fsspec.url_to_fs(url)
-    return bytes(filesystem.cat_file(path, start, start + size))
+    return bytes(filesystem.cat_file(path, start=start, end=start + size))

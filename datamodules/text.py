@@ -2,19 +2,28 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any
 
 from tabulate import tabulate
 from tqdm import tqdm
 
 
-Item = TypeVar("Item")
+class _Lines:
+    """Turns each redrawing of a bar into a line of its own."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass
 
 
-def progress(items: Iterable[Item] | None, title: str, total: int, *, unit: str, done: int = 0) -> "tqdm[Item]":
-    """A bar with a time estimate. In a log file it is redrawn only twice a minute."""
-    pause = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(items, title, total, leave=False, unit=unit, initial=done, mininterval=pause, maxinterval=60, delay=pause)
+def progress(items: Iterable[object] | None, title: str, total: int, *, unit: str, done: int = 0) -> Any:
+    """A bar with a time estimate. In a log file it is a line every half minute."""
+    logged = {"file": _Lines(), "mininterval": 30, "maxinterval": 60, "delay": 30, "ascii": True}
+    style: dict[str, Any] = {} if sys.stderr.isatty() else logged
+    return tqdm(items, title, total, leave=False, unit=unit, initial=done, **style)
 
 
 def byte_count(count: float) -> str:
@@ -23,5 +32,8 @@ def byte_count(count: float) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Names on the left, numbers on the right."""
-    cells = [[f"{cell:,}" if isinstance(cell, int) else f"{cell:.4g}" if isinstance(cell, float) else cell for cell in row] for row in rows]
+    cells = [
+        [f"{cell:,}" if isinstance(cell, int) else f"{cell:.4g}" if isinstance(cell, float) else cell for cell in row]
+        for row in rows
+    ]
     return tabulate(cells, header, disable_numparse=True, colalign=["left"] + ["right"] * (len(header) - 1))

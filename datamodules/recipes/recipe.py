@@ -17,7 +17,9 @@ Steps: TypeAlias = Mapping[str, ArrayLike]
 """An episode's raw arrays, keyed by their path under `steps/`."""
 Names: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(lambda one: (one,) if isinstance(one, str) else one)]
 Views: TypeAlias = Annotated[
-    dict[str, PositiveFloat], Field(min_length=1), BeforeValidator(lambda one: {one: 1} if isinstance(one, str) else one)
+    dict[str, PositiveFloat],
+    Field(min_length=1),
+    BeforeValidator(lambda one: {one: 1} if isinstance(one, str) else one),
 ]
 
 
@@ -52,7 +54,9 @@ class Term(Record):
         values = np.hstack([field.reshape(len(field), -1) for field in fields])
         if self.columns is not None:
             if not all(-values.shape[1] <= column < values.shape[1] for column in self.columns):
-                raise InputError(f"The recipe takes columns {list(self.columns)} of {self}, which has {values.shape[1]}.")
+                raise InputError(
+                    f"The recipe takes columns {list(self.columns)} of {self}, which has {values.shape[1]}."
+                )
             values = values[:, self.columns]
         # Checked here, because a gripper transform would turn NaN into a plausible number.
         if not np.isfinite(values).all():

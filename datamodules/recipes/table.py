@@ -60,9 +60,7 @@ def misfits(recipe: Recipe, schema: Schema) -> list[str]:
         f"steps/{recipe.instruction}": ("text", "number"),
         **{rule.key: ("text", "number") for rule in recipe.drop},
     }
-    return [
-        f"{key} ({kinds[0]})" for key, kinds in needs.items() if key not in schema or schema[key].kind not in kinds
-    ]
+    return [f"{key} ({kinds[0]})" for key, kinds in needs.items() if key not in schema or schema[key].kind not in kinds]
 
 
 def recognise(schema: Schema, declared_name: str) -> Recipe:

@@ -26,7 +26,8 @@ _PANDA = [
 
 def latch(commands: Columns) -> Columns:
     """Turns "close" (above 0.1), "open" (below -0.1) and "stay" commands into an opening."""
-    given = np.flatnonzero(np.abs(commands[:, 0]) > 0.1)
+    # In float32, as recorded: a stored 0.1 is just above 0.1 in float64.
+    given = np.flatnonzero(np.abs(commands[:, 0].astype(np.float32)) > 0.1)
     if not len(given):
         return np.ones_like(commands)
     opening = (commands[given] < 0).astype(float)
@@ -37,7 +38,8 @@ def latch(commands: Columns) -> Columns:
 
 def binarise(opening: Columns) -> Columns:
     """A half-open gripper takes the state that it is heading for, or the last value if it never gets there."""
-    decided = np.flatnonzero((opening[:, 0] > 0.95) | (opening[:, 0] < 0.05))
+    recorded = opening[:, 0].astype(np.float32)
+    decided = np.flatnonzero((recorded > 0.95) | (recorded < 0.05))
     states = np.concatenate([opening[decided] > 0.5, opening[-1:]])
     return states[np.searchsorted(decided, np.arange(len(opening)))]
 

@@ -19,7 +19,7 @@ from datamodules.folder import Folder
 from datamodules.normalise import Embodiment
 from datamodules.shards.catalogue import Catalogue
 from datamodules.shards.index import Receipt, row_type, rows_are_intact
-from datamodules.shards.layout import CATALOGUE, SHARDS, receipt_name, rows_name
+from datamodules.shards.layout import CATALOGUE, SHARDS, receipt_name, rows_name, sample_key
 from datamodules.shards.reader import Contents, Counts, Shards, damaged, finished_shards
 from datamodules.shards.statistics import StatisticsAccumulator
 from datamodules.storage import Location, locate, outlast_outages, write_bytes
@@ -86,8 +86,8 @@ def build_shards(
         if problems := sorted(problem for problem in results if problem):
             listed = "".join(f"\n  {problem}" for problem in problems)
             raise InputError(
-                f"{len(problems)} of {len(mine)} shards could not be written:{listed}\nThe others are finished. Restore "
-                "those files and run the same command again, or add --drop-faulty to leave the bad episodes out."
+                f"{len(problems)} of {len(mine)} shards could not be written:{listed}\nThe others are finished. "
+                "Restore those files and run the same command again, or add --drop-faulty to leave bad episodes out."
             )
         if remaining := parts.keys() - outlast_outages(finished_shards)(folder.path):
             log.info("This task is done. %d shards remain for the other tasks.", len(remaining))
@@ -116,8 +116,22 @@ def finish(folder: Folder, names: list[str], conventions: Conventions) -> None:
 
     data = catalogue.to_bytes()
     write_bytes(folder.path / CATALOGUE, data)
+    actions, states = _statistics(folder.path, names, episodes, conventions)
+    state_statistics = states.result() if conventions.state_size else None
+    ends = np.cumsum(training["length"])
+
+    def place(row: int) -> str:
+        index = ends.searchsorted(row, "right")
+        episode = training[index]
+        return (
+            f"{sample_key(names[episode['shard']], episode['episode'])}, step {row - ends[index] + episode['length']}"
+        )
+
     contents = Contents(
-        embodiment=_embodiment(folder.path, names, episodes, conventions),
+        embodiment=Embodiment(
+            conventions=conventions, action_statistics=actions.result(), state_statistics=state_statistics
+        ),
+        extremes={end: list(map(place, rows)) for end, rows in zip(["min", "max"], actions.extreme_rows, strict=True)},
         training=Counts(episodes=len(training), frames=int(training["length"].sum())),
         held_out=Counts(episodes=len(held_out), frames=int(held_out["length"].sum())),
         dropped=dict(dropped),
@@ -128,7 +142,10 @@ def finish(folder: Folder, names: list[str], conventions: Conventions) -> None:
     folder.update(complete=True, **contents.plain())
 
 
-def _embodiment(folder: UPath, names: list[str], episodes: np.ndarray, conventions: Conventions) -> Embodiment:
+def _statistics(
+    folder: UPath, names: list[str], episodes: np.ndarray, conventions: Conventions
+) -> tuple[StatisticsAccumulator, StatisticsAccumulator]:
+    """Of the actions and of the states, over the training episodes."""
     total = int(episodes["length"][~episodes["held_out"]].sum())
     actions = StatisticsAccumulator(total, len(conventions.action.names))
     states = StatisticsAccumulator(total, conventions.state_size)
@@ -140,8 +157,7 @@ def _embodiment(folder: UPath, names: list[str], episodes: np.ndarray, conventio
         rows = np.frombuffer(data, row_type(conventions))[np.repeat(~own["held_out"], own["length"])]
         actions.add(rows["action"].copy())
         states.add(rows["state"].copy())
-    state_statistics = states.result() if conventions.state_size else None
-    return Embodiment(conventions=conventions, action_statistics=actions.result(), state_statistics=state_statistics)
+    return actions, states
 
 
 def _read_all(paths: list[UPath], at_once: int = 16) -> Iterator[bytes]:

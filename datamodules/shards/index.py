@@ -101,5 +101,5 @@ class IndexBuilder:
 
 def seal(rows: np.ndarray) -> bytes:
     """The rows as stored, each ending in its checksum."""
-    rows["checksum"] = [crc32c(row[:-4], _RESIDUE) for row in rows.view(np.uint8).reshape(len(rows), -1)]
+    rows["checksum"] = [crc32c(row[:-4].data, _RESIDUE) for row in rows.view(np.uint8).reshape(len(rows), -1)]
     return rows.tobytes()

@@ -10,7 +10,9 @@ import numpy as np
 from datamodules.episode import EncodedImages, Episode
 from datamodules.folder import FolderKind
 
-SHARDS = FolderKind(name="shards", version=1, command="dtp convert` or `dtp collect", files=("*.tar", "index"), work="index/*.json")
+SHARDS = FolderKind(
+    name="shards", version=1, command="dtp convert` or `dtp collect", files=("*.tar", "index"), work="index/*.json"
+)
 CATALOGUE = "index/catalogue.npz"
 
 Sample: TypeAlias = dict[str, bytes]
@@ -27,6 +29,10 @@ def rows_name(shard: str) -> str:
 
 def receipt_name(shard: str) -> str:
     return f"index/{shard}.json"
+
+
+def sample_key(shard: str, episode: int) -> str:
+    return f"{shard}-{episode:06d}"
 
 
 def frame_member(view: str, step: int) -> str:

@@ -20,6 +20,7 @@ from datamodules.shards.catalogue import Catalogue
 from datamodules.shards.index import IndexBuilder, Receipt, row_type, rows_are_intact
 from datamodules.shards.layout import CATALOGUE, SHARDS, Sample, receipt_name, rows_name, tar_name, unpack
 from datamodules.storage import Location, locate, names_in, read_range
+from datamodules.text import byte_count, table
 
 
 class Counts(Record):
@@ -34,6 +35,8 @@ class Contents(Record):
     training: Counts
     held_out: Counts
     dropped: dict[str, int]
+    extremes: dict[str, list[str]]
+    """Where each action column has its `min` and its `max`: a sample's key and a step."""
     tar_bytes: dict[str, int]
     digests: dict[str, str]
     catalogue_digest: str
@@ -71,6 +74,18 @@ class Shards:
         """Equal for equal data, wherever it is stored."""
         return hashlib.sha256("".join(self.contents.digests.values()).encode()).hexdigest()[:16]
 
+    def summary(self) -> str:
+        """A table of the episodes that were kept and dropped."""
+        contents, unused = self.contents, self.settings["source"].get("unused_splits", {})
+        rows = [
+            ["kept for training", contents.training.episodes, contents.training.frames],
+            ["kept for validation", contents.held_out.episodes, contents.held_out.frames],
+            *([f"dropped: {reason}", count, ""] for reason, count in contents.dropped.items()),
+            *([f"not read: split {split}", count, ""] for split, count in unused.items()),
+        ]
+        size = byte_count(sum(contents.tar_bytes.values()))
+        return f"{self.location}: {len(self.names)} shards, {size}\n{table(['', 'episodes', 'frames'], rows)}"
+
     @cached_property
     def catalogue(self) -> Catalogue:
         path = locate(self.location) / CATALOGUE
@@ -91,7 +106,11 @@ class Shards:
 
     def read_frames(self, shard: int, rows: np.ndarray, view: int) -> list[bytes]:
         """The JPEGs of one view for consecutive rows, in one read."""
-        name, offsets, sizes = tar_name(self.names[shard]), rows["offset"][:, view].tolist(), rows["size"][:, view].tolist()
+        name, offsets, sizes = (
+            tar_name(self.names[shard]),
+            rows["offset"][:, view].tolist(),
+            rows["size"][:, view].tolist(),
+        )
         start = offsets[0]
         data = self._read(name, start, offsets[-1] + sizes[-1] - start)
         frames = [data[offset - start : offset - start + size] for offset, size in zip(offsets, sizes, strict=True)]

@@ -15,11 +15,18 @@ class StatisticsAccumulator:
         self._rank = TAIL * (total_rows - 1)
         self._keep = min(int(self._rank) + 2, total_rows)
         self._candidates: list[np.ndarray] = []
+        self._extremes = np.full((2, columns), np.inf)
+        self.extreme_rows = np.zeros((2, columns), int)
+        """The first row with each column's minimum, and with its maximum."""
         self._count, self._mean, self._scatter = 0, np.zeros(columns), np.zeros(columns)
 
     def add(self, rows: Float[np.ndarray, "row column"]) -> None:
         if not len(rows):
             return
+        for end, signed in enumerate([rows, -rows]):
+            beaten = signed.min(0) < self._extremes[end]
+            self._extremes[end, beaten] = signed.min(0)[beaten]
+            self.extreme_rows[end, beaten] = self._count + signed.argmin(0)[beaten]
         mean, count = rows.mean(0, dtype=np.float64), self._count + len(rows)
         shift = mean - self._mean
         # Chan, Golub and LeVeque's update of the sum of squared deviations.

@@ -1,7 +1,7 @@
 """Writes one shard: the tar, its rows, and last its receipt."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 import numpy as np
@@ -14,7 +14,7 @@ from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
 from datamodules.errors import InputError
 from datamodules.shards.index import IndexBuilder
-from datamodules.shards.layout import Sample, pack, receipt_name, rows_name, tar_name
+from datamodules.shards.layout import Sample, pack, receipt_name, rows_name, sample_key, tar_name
 from datamodules.storage import atomic_write, write_bytes
 
 MAX_STEPS = 1_000_000
@@ -42,7 +42,7 @@ def write_shard(
             if tar is None:
                 stream = stack.enter_context(atomic_write(folder / tar_name(shard)))
                 tar = stack.enter_context(webdataset.TarWriter(stream, encoder=False, compress=False, mtime=0))
-            tar.write({"__key__": f"{shard}-{len(index.entries):06d}", **outcome})
+            tar.write({"__key__": sample_key(shard, len(index.entries)), **outcome})
             tar.tarstream.members.clear()  # tarfile would remember a header for every frame.
             index.add(outcome)
             del item, outcome
@@ -54,26 +54,30 @@ def _encode(episode: Episode, conventions: Conventions, image_size: int) -> Samp
     if problem := _problem(episode, conventions):
         return Faulty("invalid values", f"{episode.name}: {problem}")
     jpegs: dict[str, list[bytes]] = {view: [] for view in conventions.all_views if view in episode.images}
-    for view, frames in jpegs.items():
-        for step in range(len(episode)):
-            try:
-                frames.append(_stored_frame(episode, view, step, conventions, image_size))
-            except ValueError as error:
-                return Faulty("undecodable image", f"{episode.name}: frame {step} of {view} is unreadable: {error}")
+    for view, stored in jpegs.items():
+        try:
+            for frame in _stored_frames(episode, view, conventions, image_size):
+                stored.append(frame)
+        except ValueError as error:
+            return Faulty("undecodable image", f"{episode.name}: frame {len(stored)} of {view} is unusable: {error}")
     return pack(episode, jpegs)
 
 
-def _stored_frame(episode: Episode, view: str, step: int, conventions: Conventions, image_size: int) -> bytes:
-    source = episode.images
-    frame = source.frame(view, step) if isinstance(source, EncodedImages) else source[view][step]
-    if frame.dtype != np.uint8 or frame.shape[2:] != (3,):
-        raise ValueError(f"expected uint8 (height, width, 3), got {frame.dtype} {frame.shape}")
-    shape = images.stored_shape(frame.shape[0], frame.shape[1], image_size, conventions.resize)
-    if shape != frame.shape[:2]:
-        frame = images.rescale(torch.from_numpy(np.ascontiguousarray(frame))[None], shape)[0].numpy()
-    elif isinstance(source, EncodedImages) and not source.bgr and images.is_jpeg(source.encoded[view][step]):
-        return source.encoded[view][step]
-    return images.encode(frame)
+def _stored_frames(episode: Episode, view: str, conventions: Conventions, image_size: int) -> Iterator[bytes]:
+    """One at a time, since a long episode's raw frames can fill the memory. A JPEG that fits is kept as it is."""
+    source, first_shape = episode.images, None
+    for step in range(len(episode)):
+        frame = source.frame(view, step) if isinstance(source, EncodedImages) else source[view][step]
+        first_shape = first_shape or (*frame.shape[:2], 3)
+        if frame.dtype != np.uint8 or frame.shape != first_shape:
+            raise ValueError(f"expected uint8 {first_shape}, got {frame.dtype} {frame.shape}")
+        shape = images.stored_shape(frame.shape[0], frame.shape[1], image_size, conventions.resize)
+        if shape != frame.shape[:2]:
+            yield images.encode(images.rescale(torch.from_numpy(np.ascontiguousarray(frame))[None], shape)[0].numpy())
+        elif isinstance(source, EncodedImages) and not source.bgr and images.is_jpeg(source.encoded[view][step]):
+            yield source.encoded[view][step]
+        else:
+            yield images.encode(frame)
 
 
 def _problem(episode: Episode, conventions: Conventions) -> str | None:

@@ -109,7 +109,9 @@ def _version_folder(source: UPath) -> UPath:
     versions = [name for name in names if (source / name / INFO).exists()]
     if len(versions) == 1:
         return source / versions[0]
-    below = versions or [name for name in names if any((source / name / x / INFO).exists() for x in names_in(source / name)[:9])]
+    below = versions or [
+        name for name in names if any((source / name / x / INFO).exists() for x in names_in(source / name)[:9])
+    ]
     if below:
         raise InputError(f"{source} holds several datasets or versions. Convert one at a time: {', '.join(below)}.")
     raise InputError(f"{source} is not an RLDS dataset: there is no {INFO} in it, or it cannot be reached.")

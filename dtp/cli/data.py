@@ -38,12 +38,31 @@ def describe(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("path", help="shards, a folder of them, a run, a checkpoint, a policy or results")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--sheet", metavar="FILE.png", help="also draw a contact sheet of the shards' frames")
-    parser.add_argument("--config", metavar="NAME|FILE", help="plan the mixture and the passes of this training config")
+    parser.add_argument(
+        "--config", action="append", metavar="NAME|FILE", help="plan the mixture and the passes of this training config"
+    )
     parser.add_argument("--datasets", nargs="+", metavar="NAME", help="the datasets of the mixture to use")
     options = parser.parse_args(arguments)
     from dtp.inspection.describe import describe
 
-    description = describe(options.path, config=options.config, datasets=options.datasets, sheet=options.sheet)
+    weights, only, windows = None, options.datasets, None
+    if options.config:
+        from dtp.training.config import TrainingConfig
+
+        config = TrainingConfig(
+            "describe", [*(f"--config={name}" for name in options.config), f"--data.root={options.path}"]
+        ).config
+        weights, only, windows = (
+            config.data.mixture,
+            only or config.data.datasets,
+            config.trainer.max_steps * config.data.batch_size,
+        )
+    description = describe(options.path, weights=weights, only=only, windows=windows)
+    if options.sheet:
+        from datamodules.mixture import open_mixture
+        from dtp.inspection.contact_sheet import write_contact_sheet
+
+        write_contact_sheet(open_mixture(options.path, weights, only), options.sheet)
     print(json.dumps(description.facts, indent=1) if options.json else description.text)
 
 
@@ -64,6 +83,8 @@ def verify(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     if findings and not options.repair:
         raise InputError(f"Damaged files: {len(findings)}. Run this again with --repair.")
     if any(finding.shard for finding in findings):
-        raise InputError("Damaged shards are now marked unfinished. Run the command that made them again to rewrite them.")
+        raise InputError(
+            "Damaged shards are now marked unfinished. Run the command that made them again to rewrite them."
+        )
     if findings:
         print("The index was rebuilt from the tars.")

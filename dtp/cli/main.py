@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from datamodules.errors import InputError, unknown
-from dtp.cli import data, policies, rollouts
+from dtp.cli import data, demo, policies, rollouts
 
 COMMANDS: dict[str, tuple[Callable[[argparse.ArgumentParser, Sequence[str]], None], str]] = {
-    "demo": (rollouts.demo, "From nothing to a working policy and a report, on a CPU."),
+    "demo": (demo.demo, "From nothing to a working policy and a report, on a CPU."),
     "collect": (rollouts.collect, "Record a benchmark's scripted expert into shards."),
     "convert": (data.convert, "Turn an RLDS dataset into shards."),
     "describe": (data.describe, "Say what shards, a mixture, a run, a policy or results hold."),

@@ -1,1 +1,86 @@
-demo=collect=evaluate=report=None
+"""Commands that run a simulator."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from datamodules.errors import InputError
+from dtp.cli.data import add_executor_options
+
+if TYPE_CHECKING:
+    from dtp.evaluation import Benchmark
+
+
+def _add_benchmark_options(parser: ArgumentParser) -> None:
+    parser.add_argument("benchmark", help="tabletop, or the import path of a Benchmark of your own")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a setting of the benchmark, such as 'tasks=[lift]'",
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="S", help="decides the starts and the noise (default: 0)"
+    )
+
+
+def _take_benchmark(options: Namespace) -> "Benchmark":
+    import yaml
+
+    from dtp.evaluation.registry import find_benchmark
+
+    settings = {}
+    for setting in vars(options).pop("set"):
+        try:
+            key, value = setting.split("=", 1)
+            settings[key] = yaml.safe_load(value)
+        except (ValueError, yaml.YAMLError):
+            raise InputError(
+                f"--set takes KEY=VALUE with a YAML value, such as 'tasks=[lift, push]'; got {setting!r}."
+            ) from None
+    return find_benchmark(vars(options).pop("benchmark"), settings)
+
+
+def collect(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    _add_benchmark_options(parser)
+    parser.add_argument("--out", required=True, metavar="SHARDS")
+    parser.add_argument("--episodes", type=int, default=1000, metavar="N", help="default: 1000")
+    parser.add_argument("--noise", type=float, default=0.25, help="added to the expert's motion (default: 0.25)")
+    parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to record (default: all)")
+    parser.add_argument("--image-size", type=int, default=48, metavar="PIXELS", help="default: 48")
+    add_executor_options(parser)
+    options = parser.parse_args(arguments)
+    from dtp.evaluation.collection import collect
+
+    collect(_take_benchmark(options), **vars(options))
+
+
+def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    _add_benchmark_options(parser)
+    parser.add_argument("--policy", required=True, help="a policy, a run, a checkpoint, or 'scripted' for the expert")
+    parser.add_argument("--out", required=True, metavar="RESULTS")
+    parser.add_argument("--episodes", type=int, metavar="N", help="default: the benchmark's, 200 for tabletop")
+    parser.add_argument("--workers", type=int, metavar="N", help="simulator processes (default: one for each core)")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="episodes in flight (default: up to 32)")
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument("--dataset", help="whose units to act in (default: the benchmark's)")
+    parser.add_argument(
+        "--execute", type=int, metavar="N", help="actions executed of each chunk (default: the policy's)"
+    )
+    parser.add_argument("--steps", type=int, metavar="N", help="denoising steps (default: the policy's)")
+    parser.add_argument("--trust", action="store_true", help="let the policy import classes from outside dtp")
+    options = parser.parse_args(arguments)
+    from dtp.evaluation.runner import evaluate
+
+    evaluate(_take_benchmark(options), **vars(options))
+
+
+def report(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument("results", nargs="+", metavar="RESULTS")
+    parser.add_argument("--out", required=True, metavar="FILE.html")
+    parser.add_argument("--trust", action="store_true", help="let the replays import a benchmark from outside dtp")
+    options = parser.parse_args(arguments)
+    from dtp.inspection.report import report
+
+    report(*options.results, out=options.out, trust=options.trust)

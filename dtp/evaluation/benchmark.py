@@ -44,6 +44,10 @@ class Simulator(ABC):
     def world_state(self) -> Float[np.ndarray, " state"]:
         """What is recorded at every step. The policy never sees it."""
 
+    def picture(self, camera: str, size: int) -> Frame:
+        """Optional: a nicer frame than `render`'s, for people to look at."""
+        return self.render(camera, size)
+
     def robot_state(self) -> Float[np.ndarray, " state"]:
         return np.zeros(0)
 

@@ -41,7 +41,7 @@ def split_heads(fused: Float[Tensor, "batch token fused"], parts: int, heads: in
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout: float = 0.0
+    query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None = None, dropout: float = 0.0
 ) -> Float[Tensor, "batch token width"]:
     return scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
 

@@ -1,4 +1,4 @@
-"""A small image encoder that trains in minutes on a CPU: two convolutions, FiLM, and a spatial softmax."""
+"""A small image encoder that trains in a minute on a CPU: one convolution, FiLM, and a spatial softmax."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,9 @@ from torch.nn.functional import relu
 from datamodules.errors import InputError, require_positive
 from dtp.model.interfaces import VisionConfig, VisionEncoder
 
+SHARPNESS = 4
+"""Scales the softmax's scores. At 1, regions stay blurred for thousands of steps."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Convolutional(VisionConfig):
@@ -17,11 +20,10 @@ class Convolutional(VisionConfig):
     channels: int = 32
     stride: int = 4
     """Pixels along the side of one cell of the feature map."""
-    keypoints: int = 16
-    tokens: int = 4
+    regions: int = 8
 
     def __post_init__(self) -> None:
-        require_positive(self, "width", "channels", "stride", "keypoints", "tokens")
+        require_positive(self, "width", "channels", "stride", "regions")
 
     def build(self, image_size: int, text_width: int) -> VisionEncoder:
         if image_size % self.stride:
@@ -30,29 +32,31 @@ class Convolutional(VisionConfig):
 
 
 class ConvolutionalEncoder(VisionEncoder):
-    """Finds keypoints that depend on the instruction, and reports where each is and what it looks like."""
+    """Finds soft regions that depend on the instruction, and gives their places, sizes and directions as one token.
 
-    places: Tensor
+    The direction, from each region's second moments, is what lets so small a network line a gripper up with a block.
+    """
+
+    powers: Tensor
 
     def __init__(self, config: Convolutional, grid: int, text_width: int) -> None:
         super().__init__()
-        self.width, channels = config.width, config.channels
-        self.cells = nn.Conv2d(3, channels, config.stride, config.stride)
-        self.film = nn.Linear(text_width, 2 * channels)
-        self.context = nn.Conv2d(channels, channels, 3, padding=1)
-        self.scores = nn.Linear(channels, config.keypoints)
-        self.locate = nn.Linear(2 * config.keypoints, config.tokens * config.width)
-        self.describe = nn.Linear(channels * config.keypoints, config.tokens * config.width)
-        self.norm = nn.LayerNorm(config.width)
-        line = torch.linspace(-1, 1, grid)
-        self.register_buffer("places", torch.cartesian_prod(line, line), persistent=False)
+        self.width = config.width
+        self.cells = nn.Conv2d(3, config.channels, config.stride, config.stride)
+        self.film = nn.Linear(text_width, 2 * config.channels)
+        self.scores = nn.Linear(config.channels, config.regions, bias=False)
+        self.project = nn.Sequential(nn.Linear(5 * config.regions, config.width), nn.LayerNorm(config.width))
+        y, x = torch.cartesian_prod(*[torch.linspace(-1, 1, grid)] * 2).T
+        self.register_buffer("powers", torch.stack([x, y, x * x, y * y, x * y], 1), persistent=False)
 
     def forward(
         self, images: Float[Tensor, "frame 3 size size"], text: Float[Tensor, "frame text_width"]
-    ) -> Float[Tensor, "frame patch width"]:
-        scale, shift = self.film(text)[..., None, None].chunk(2, 1)
-        cells = relu(torch.addcmul(shift, self.cells(images), 1 + scale))
-        features = relu(self.context(cells)).flatten(2).transpose(1, 2)
-        attention = (4 * self.scores(features).transpose(1, 2)).softmax(-1)
-        tokens = self.locate((attention @ self.places).flatten(1)) + self.describe((attention @ features).flatten(1))
-        return self.norm(tokens.unflatten(1, (-1, self.width)))
+    ) -> Float[Tensor, "frame 1 width"]:
+        scale, shift = self.film(text)[:, None].chunk(2, -1)
+        features = relu(torch.addcmul(shift, self.cells(images).flatten(2).transpose(1, 2), 1 + scale))
+        regions = (SHARPNESS * self.scores(features).transpose(1, 2).float()).softmax(-1)
+        with torch.autocast(images.device.type, enabled=False):  # A variance is a small difference of large terms.
+            x, y, xx, yy, xy = (regions @ self.powers).unbind(-1)
+        xx, yy, xy = xx - x * x, yy - y * y, xy - x * y
+        spread = xx + yy + 0.01
+        return self.project(torch.cat([3 * x, 3 * y, spread.sqrt(), (xx - yy) / spread, 2 * xy / spread], 1))[:, None]

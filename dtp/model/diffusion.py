@@ -67,7 +67,9 @@ class DiffusionHead(Head):
         angles = torch.arange(config.timesteps)[:, None] * 10_000 ** -torch.linspace(0, 1, width // 2)
         self.register_buffer("timestep_tokens", torch.cat([angles.sin(), angles.cos()], 1), persistent=False)
 
-    def predictor(self, trunk: Trunk, prefix: Prefix, draws: int, tokens: int) -> Callable[[Tensor, Tensor | int], Tensor]:
+    def predictor(
+        self, trunk: Trunk, prefix: Prefix, draws: int, tokens: int
+    ) -> Callable[[Tensor, Tensor | int], Tensor]:
         """A function from noisy actions (window, draw, token, action) and their timesteps to the prediction."""
         run = trunk.continuation(prefix, draws, 1 + tokens)
 
@@ -81,7 +83,9 @@ class DiffusionHead(Head):
         self, trunk: Trunk, prefix: Prefix, actions: Float[Tensor, "window token action"], randomness: Randomness
     ) -> Float[Tensor, "window token"]:
         config, (windows, tokens, size) = self.config, actions.shape
-        timesteps = (randomness.uniform(windows, config.draws) * config.timesteps).long().clamp(max=config.timesteps - 1)
+        timesteps = (
+            (randomness.uniform(windows, config.draws) * config.timesteps).long().clamp(max=config.timesteps - 1)
+        )
         noise, clean = randomness.normal(windows, config.draws, tokens, size), actions[:, None]
         predict = self.predictor(trunk, prefix, config.draws, tokens)
         predicted = predict(self.schedule.add_noise(clean, noise, timesteps), timesteps)

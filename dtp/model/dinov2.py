@@ -89,7 +89,9 @@ class Dinov2Encoder(VisionEncoder):
         folder = fetch(self.config.pretrained, "config.json", "model.safetensors")
         model = Dinov2WithRegistersModel.from_pretrained(folder, local_files_only=True)
         if model.config.num_attention_heads != self.config.heads:
-            raise InputError(f"{self.config.pretrained} has {model.config.num_attention_heads} heads, not {self.config.heads}.")
+            raise InputError(
+                f"{self.config.pretrained} has {model.config.num_attention_heads} heads, not {self.config.heads}."
+            )
         embeddings, conv = model.embeddings, model.embeddings.patch_embeddings.projection
         table = embeddings.position_embeddings[0]
         side = round((len(table) - 1) ** 0.5)
@@ -110,5 +112,8 @@ class Dinov2Encoder(VisionEncoder):
             same = {"attention_norm": layer.norm1, "out": attention.o_proj, "mlp_norm": layer.norm2}
             for name, module in (same | {"up": layer.mlp.fc1, "down": layer.mlp.fc2}).items():
                 weights |= module.state_dict(prefix=f"{at}{name}.")
-            weights |= {f"{at}attention_scale": layer.layer_scale1.lambda1, f"{at}mlp_scale": layer.layer_scale2.lambda1}
+            weights |= {
+                f"{at}attention_scale": layer.layer_scale1.lambda1,
+                f"{at}mlp_scale": layer.layer_scale2.lambda1,
+            }
         load_exactly(self, weights, self.config.pretrained)

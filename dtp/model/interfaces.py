@@ -1,4 +1,4 @@
-"""The three replaceable parts. Each is a module, and a frozen dataclass that builds it and is chosen by `class_path`."""
+"""The three replaceable parts. Each is a module, built by a frozen dataclass that `class_path` chooses."""
 
 from abc import ABC, abstractmethod
 

@@ -30,7 +30,9 @@ class Network(nn.Module):
         encoders = {camera: config.vision.build(window.image_size, self.text.width) for camera in window.cameras}
         self.vision = nn.ModuleDict(encoders)
         self.qformer = QFormer(config.qformer, width, encoders[window.cameras[0]].width, self.text.width)
-        self.state = nn.Linear(state_size, width) if window.state else None
+        self.state = nn.Linear(state_size, width, bias=False) if window.state else None
+        if self.state is not None:
+            nn.init.zeros_(self.state.weight)  # So a policy that gains the state starts from its own outputs.
         self.trunk = Trunk(config.trunk)
         self.head = config.head.build(width, action_size, window.action_tokens)
         self.register_buffer("pixel_mean", torch.tensor([0.485, 0.456, 0.406])[:, None, None], persistent=False)
@@ -53,8 +55,8 @@ class Network(nn.Module):
         state: Float[Tensor, "frame state"] | None = None,
     ) -> Float[Tensor, "frame token width"]:
         patches = [encoder(images[camera], summary) for camera, encoder in self.vision.items()]
-        tokens = self.qformer(torch.cat(patches, 1) if len(patches) > 1 else patches[0], summary)
-        return tokens if self.state is None else torch.cat([tokens, self.state(state)[:, None]], 1)
+        joined = torch.cat(patches, 1) if len(patches) > 1 else patches[0]
+        return self.qformer(joined, summary, None if self.state is None else self.state(state))
 
     def prefix(
         self,

@@ -32,7 +32,7 @@ def fetch(source: str, *files: str) -> Path:
     return Path(str(paths[0])).parent
 
 
-def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: object, *, assign: bool = False) -> None:
+def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
     """Refuses weights that do not match the module one for one, naming the first few that differ."""
     own = module.state_dict()
     problems = [f"{name} is missing" for name in own if name not in weights]
@@ -45,4 +45,4 @@ def load_exactly(module: nn.Module, weights: Mapping[str, Tensor], source: objec
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise InputError(f"The weights in {source} do not fit the network: {'; '.join(problems[:3])}{more}.")
-    module.load_state_dict(weights, assign=assign)
+    module.load_state_dict(weights)

@@ -60,9 +60,12 @@ class QFormer(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(
-        self, patches: Float[Tensor, "frame patch patch_width"], text: Float[Tensor, "frame text_width"]
+        self,
+        patches: Float[Tensor, "frame patch patch_width"],
+        text: Float[Tensor, "frame text_width"],
+        state: Float[Tensor, "frame width"] | None = None,
     ) -> Float[Tensor, "frame query width"]:
-        tokens = self.queries.repeat(len(patches), 1, 1)
+        tokens = self.queries.repeat(len(patches), 1, 1) if state is None else self.queries + state[:, None]
         for block in self.blocks:
             tokens = block(tokens, patches, text)
         return self.norm(tokens)

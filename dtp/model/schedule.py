@@ -32,7 +32,7 @@ class NoiseSchedule(nn.Module):
         return signal.sqrt() * clean + (1 - signal).sqrt() * noise
 
     def sampling_timesteps(self, steps: int, spacing: Spacing) -> list[int]:
-        """`trailing` starts at the last timestep. `leading`, the authors' choice, treats pure noise as an earlier one."""
+        """`trailing` starts at the last timestep. `leading`, the authors', takes pure noise for an earlier one."""
         total = len(self._signal)
         if spacing == "leading":
             return [step * (total // steps) for step in reversed(range(steps))]
@@ -41,7 +41,7 @@ class NoiseSchedule(nn.Module):
     def ddim(
         self, predict: Callable[[Tensor, int], Tensor], noise: Tensor, timesteps: list[int], prediction: Prediction
     ) -> Tensor:
-        """Deterministic sampling. The clean estimate is clipped to [-1, 1], and the noise estimate is left as it was."""
+        """Deterministic sampling. The clean estimate is clipped to [-1, 1], and the noise estimate is not redone."""
         sample, levels = noise, [self._signal[timestep] for timestep in timesteps]
         for timestep, now, after in zip(timesteps, levels, [*levels[1:], 1.0], strict=True):
             output = predict(sample, timestep).float()

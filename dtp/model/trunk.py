@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from datamodules.errors import InputError, require_positive
-from dtp.model.blocks import Block, attend, split_heads
+from dtp.model.blocks import Block, attend
 
 ROTARY_BASE = 10_000
 
@@ -39,19 +39,16 @@ class Prefix(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    cos: Float[Tensor, "batch 1 token half"]
-    sin: Float[Tensor, "batch 1 token half"]
+    cos: Float[Tensor, "batch token 1 channel"]
+    sin: Float[Tensor, "batch token 1 channel"]
+    """Negated in the first half of the channels, so that rotating the halves is one roll."""
     mask: Float[Tensor, "batch 1 token key"]
-
-
-def _rotate(heads: Tensor, layout: _Layout) -> Tensor:
-    first, second = heads.chunk(2, -1)
-    turned = [first * layout.cos - second * layout.sin, second * layout.cos + first * layout.sin]
-    return torch.cat(turned, -1).to(heads.dtype)
 
 
 def _repeat(rows: Tensor, batch: int) -> Tensor:
     """Neighbouring sequences may share a prefix, as the windows of a clip share their text."""
+    if len(rows) == batch:
+        return rows
     return rows[:, None].expand(-1, batch // len(rows), *rows.shape[1:]).flatten(0, 1)
 
 
@@ -69,14 +66,16 @@ class TrunkBlock(Block):
     def compute(
         self, tokens: Tensor, layout: _Layout, past: tuple[Tensor, Tensor] | None, keys_only: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = split_heads(self.qkv(self.attention_norm(tokens)), 3, self.heads)
-        key = _rotate(key, layout)
+        heads = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3 * self.heads, -1))
+        turning, value = heads.split([2 * self.heads, self.heads], 2)
+        turned = torch.addcmul(turning * layout.cos, turning.roll(turning.shape[-1] // 2, -1), layout.sin)
+        (query, key), value = turned.to(value.dtype).transpose(1, 2).chunk(2, 1), value.transpose(1, 2)
         if past is not None:
             key = torch.cat([_repeat(past[0], len(key)), key], 2)
             value = torch.cat([_repeat(past[1], len(value)), value], 2)
         if not keys_only:
             dropout = self.dropout if self.training else 0.0
-            tokens = tokens + self.out(attend(_rotate(query, layout), key, value, layout.mask.to(key.dtype), dropout))
+            tokens = tokens + self.out(attend(query, key, value, mask=layout.mask.to(key.dtype), dropout=dropout))
             gate, up = self.gate_up(self.mlp_norm(tokens)).chunk(2, -1)
             tokens = tokens + self.down(silu(gate) * up)
         return tokens, key, value
@@ -90,7 +89,8 @@ class Trunk(nn.Module):
         self.blocks = nn.ModuleList(TrunkBlock(config) for _ in range(config.layers))
         self.norm = nn.RMSNorm(config.width, eps=1e-6)
         channels = config.width // config.heads
-        self.register_buffer("frequencies", ROTARY_BASE ** -(torch.arange(0, channels, 2) / channels), persistent=False)
+        frequencies = ROTARY_BASE ** -(torch.arange(0, channels, 2) / channels)
+        self.register_buffer("frequencies", torch.cat([-frequencies, frequencies]), persistent=False)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 # Llama's 0.02 at the paper's width. A narrow trunk would barely hear its inputs at that scale.
@@ -134,7 +134,7 @@ class Trunk(nn.Module):
     def _layout(self, earlier: Tensor, valid: Tensor, branches: int) -> _Layout:
         length = valid.shape[1]
         positions = (earlier.sum(1, keepdim=True) + valid.cumsum(1) - 1).repeat(1, branches)
-        angles = positions[:, None, :, None] * self.frequencies
+        angles = positions[:, :, None, None] * self.frequencies
         index = torch.arange(branches * length, device=valid.device)
         causal = (index[:, None] >= index) & (index[:, None] // length == index // length)
         own = causal & (valid.repeat(1, branches)[:, None] | (index[:, None] == index))

@@ -31,7 +31,9 @@ class WordEncoder(TextEncoder):
         super().__init__()
         self.width = width
         self.codes = nn.Embedding(VOCABULARY, width).requires_grad_(False)
-        self.meaning = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width), nn.LayerNorm(width))
+        self.meaning = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width), nn.LayerNorm(width)
+        )
 
     def forward(
         self, tokens: Int[Tensor, "batch token"], valid: Bool[Tensor, "batch token"]

@@ -48,13 +48,16 @@ class PreparedLinear(nn.Module):
     that is most of the work. With gradients on, or without autocast on a GPU, it is a plain linear layer.
     """
 
+    _bias: Tensor | None
+
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.weight, self.bias = linear.weight, linear.bias
-        if linear.weight.is_cpu:
-            self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), None), self.bias
+        weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach()
+        if weight.is_cpu:
+            self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, None), bias
         else:
-            self._weight, self._bias = self.weight.bfloat16(), None if self.bias is None else self.bias.bfloat16()
+            self._weight, self._bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.is_cpu and not torch.is_grad_enabled():

@@ -146,7 +146,9 @@ def _open_x(statistics: Location | None) -> dict[str, Embodiment]:
             raise InputError(f"The statistics of {name} are for {len(published.q01)} numbers, and the network has 7.")
         known = recipe.model_dump(include={"robot", "control_hz", "resize"}) if (recipe := find_recipe(name)) else {}
         action = ActionSpace(units="as in the authors' loader", frame="as in the authors' loader")
-        conventions = Conventions.parse({"name": name, "robot": "unknown", "control_hz": None, "action": action} | known, name)
+        conventions = Conventions.parse(
+            {"name": name, "robot": "unknown", "control_hz": None, "action": action} | known, name
+        )
         # The authors do not fall back to the extremes where the percentiles coincide, so neither may their weights.
         scale = published.model_copy(update={"min": published.q01, "max": published.q99})
         embodiments[name] = Embodiment(conventions=conventions, action_statistics=scale)

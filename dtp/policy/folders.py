@@ -8,5 +8,9 @@ POLICY = FolderKind(name="policy", version=1, command="dtp export", files=(WEIGH
 LAST = "checkpoints/last.ckpt"
 BEST = "checkpoints/best.ckpt"
 RUN = FolderKind(
-    name="run", version=1, command="dtp fit", files=("checkpoints", "milestones", "config.yaml", "metrics.csv"), work="*/*.ckpt"
+    name="run",
+    version=1,
+    command="dtp fit",
+    files=("checkpoints", "milestones", "config.yaml", "metrics.csv"),
+    work="*/*.ckpt",
 )

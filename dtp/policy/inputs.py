@@ -14,7 +14,9 @@ MAX_SIDE = 8192
 def check_frames(images: Mapping[str, ArrayLike], cameras: Sequence[str], *, batched: bool) -> list[np.ndarray]:
     """The frames of `cameras`, in that order. Other cameras are ignored."""
     if not isinstance(images, Mapping):
-        raise InputError(f"images must map cameras to frames, as in {{{cameras[0]!r}: frame}}, got {type(images).__name__}.")
+        raise InputError(
+            f"images must map cameras to frames, as in {{{cameras[0]!r}: frame}}, got {type(images).__name__}."
+        )
     frames = []
     for camera in cameras:
         if camera not in images:
@@ -25,7 +27,9 @@ def check_frames(images: Mapping[str, ArrayLike], cameras: Sequence[str], *, bat
             raise InputError(f"Camera {camera!r} must be uint8 RGB from 0 to 255, got {frame.dtype}.")
         if frame.ndim != 3 + batched or frame.shape[-1] != 3 or not frame.size or max(frame.shape[-3:]) > MAX_SIDE:
             expected = "(batch, height, width, 3)" if batched else "(height, width, 3)"
-            raise InputError(f"Camera {camera!r} must have shape {expected}, at most {MAX_SIDE} a side, got {frame.shape}.")
+            raise InputError(
+                f"Camera {camera!r} must have shape {expected}, at most {MAX_SIDE} a side, got {frame.shape}."
+            )
         frames.append(frame)
     return frames
 

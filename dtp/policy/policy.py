@@ -76,7 +76,9 @@ class Policy:
             self.config = dataclasses.replace(self.config, head=head)
         self.device = _usable_device(device)
         self.network = saved.network(self.config)
-        self._engine = Engine(self.network, self.device, compiled=self.device.type == "cuda" if compile is None else compile)
+        self._engine = Engine(
+            self.network, self.device, compiled=self.device.type == "cuda" if compile is None else compile
+        )
         self.reset()
 
     @classmethod
@@ -124,8 +126,8 @@ class Policy:
         count = len(frames[0])
         several = batched and isinstance(instruction, list | tuple)
         instructions = [check_instruction(each) for each in (instruction if several else [instruction] * count)]
-        if any(len(each) != count for each in (*frames, instructions)):
-            sizes = dict(zip([*cameras, "instruction"], map(len, (*frames, instructions)), strict=True))
+        sizes = dict(zip([*cameras, "instruction"], [*map(len, frames), len(instructions)], strict=True))
+        if len(set(sizes.values())) > 1:
             raise InputError(f"The inputs of a batch must be equally many, got {sizes}.")
         states = np.zeros((count, 0))
         if self.window.state:

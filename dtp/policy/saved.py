@@ -67,7 +67,7 @@ class SavedPolicy:
         """A run stands for its best checkpoint if it selects one, and otherwise for its last."""
         path = locate_on_disk(location, "A policy")
         if path.is_file():
-            return cls._from_checkpoint(path)
+            return cls.from_checkpoint(read_torch_file(path), path)
         if not path.exists():
             raise InputError(f"{path} does not exist. Give a policy folder, a run or a checkpoint.")
         manifest = read_manifest(locate(path))
@@ -75,7 +75,7 @@ class SavedPolicy:
             RUN.open(path, unfinished=True)
             if not (path / LAST).exists():
                 raise InputError(f"The run {path} has no checkpoint yet.")
-            return cls._from_checkpoint(path / (BEST if (path / BEST).exists() else LAST))
+            return cls.read(path / (BEST if (path / BEST).exists() else LAST))
         settings = POLICY.open(path).manifest.settings
         try:
             weights = load_file(path / WEIGHTS)
@@ -87,10 +87,13 @@ class SavedPolicy:
         return saved
 
     @classmethod
-    def _from_checkpoint(cls, path: Path) -> Self:
-        checkpoint = read_torch_file(path)
+    def from_checkpoint(cls, checkpoint: Mapping[str, Any], path: object) -> Self:
         if "dtp" not in checkpoint:
-            advice = " For the authors' checkpoints, use `dtp export FILE --preset NAME`." if "parameter" in checkpoint else ""
+            advice = (
+                " For the authors' checkpoints, use `dtp export FILE --preset NAME`."
+                if "parameter" in checkpoint
+                else ""
+            )
             raise InputError(f"{path} is not a dtp checkpoint.{advice}")
         if checkpoint["dtp"]["format_version"] > RUN.version:
             raise InputError(f"{path} was written by a newer dtp. Upgrade dtp.")
@@ -109,7 +112,7 @@ class SavedPolicy:
     def network(self, config: NetworkConfig) -> Network:
         with torch.random.fork_rng(devices=[]), _SkipInitialisation():
             network = self.spec.build(config)
-        load_exactly(network, self.weights, self.source, assign=True)
+        load_exactly(network, self.weights, self.source)
         return network
 
     def write(self, out: Location) -> None:
@@ -119,6 +122,11 @@ class SavedPolicy:
                 save_file({name: tensor.contiguous() for name, tensor in self.weights.items()}, temporary)
                 temporary.chmod((path / MANIFEST).stat().st_mode)  # safetensors makes the file private.
             folder.update(complete=True)
+
+
+def checkpoint_header(spec: PolicySpec) -> dict[str, Any]:
+    """What a checkpoint holds under `dtp`, beside Lightning's entries."""
+    return {"format_version": RUN.version, "spec": spec.plain()}
 
 
 def export(source: Location, out: Location) -> None:

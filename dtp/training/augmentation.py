@@ -30,7 +30,9 @@ class Augmentation:
 
     def __post_init__(self) -> None:
         if not 0 < self.crop_area <= 1 or not 0 <= self.crop_aspect < 1:
-            raise InputError(f"crop_area must be in (0, 1] and crop_aspect in [0, 1), got {self.crop_area} and {self.crop_aspect}.")
+            raise InputError(
+                f"crop_area must be in (0, 1] and crop_aspect in [0, 1), got {self.crop_area} and {self.crop_aspect}."
+            )
 
     def apply(
         self, images: Float[Tensor, "clip frame 3 size size"], draws: Float[Tensor, "clip 8"]
@@ -66,7 +68,9 @@ def _change_colour(images: Tensor, saturation: Tensor, turn: Tensor) -> Tensor:
     chroma = value - images.amin(2, keepdim=True)
     safe = chroma.clamp(min=1e-8)
     sixths = torch.where(
-        value == red, (green - blue) / safe, torch.where(value == green, (blue - red) / safe + 2, (red - green) / safe + 4)
+        value == red,
+        (green - blue) / safe,
+        torch.where(value == green, (blue - red) / safe + 2, (red - green) / safe + 4),
     )
     phase = (sixths + 6 * turn + torch.arange(5, 0, -2, device=images.device)[:, None, None]) % 6
     return value - torch.minimum(chroma * saturation, value) * torch.minimum(phase, 4 - phase).clamp(0, 1)

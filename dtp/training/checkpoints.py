@@ -51,7 +51,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class Checkpoints(Callback):
-    """Saves just before the next step begins, so that a checkpoint also means that its step was validated and logged."""
+    """Saves just before the next step begins, so that a saved step has also been validated and logged."""
 
     def __init__(self, config: CheckpointConfig, run: Path, monitor: TrainingMonitor) -> None:
         self._config, self._run, self._monitor = config, run, monitor

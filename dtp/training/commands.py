@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -27,6 +28,7 @@ from dtp.training.config import TrainingConfig
 from dtp.training.loggers import continue_in_wandb, run_loggers
 from dtp.training.module import PolicyModule
 from dtp.training.monitor import TrainingMonitor, ValidationMonitor
+from dtp.training.rollouts import Rollouts
 from dtp.training.trainer import make_trainer
 from dtp.training.warm_start import initialise
 
@@ -45,7 +47,8 @@ class Job:
     """One training command, from its arguments."""
 
     def __init__(self, command: str, arguments: Sequence[str]) -> None:
-        if rank_zero_only.rank:
+        self._leads = getattr(rank_zero_only, "rank", 0) == 0
+        if not self._leads:
             for package in ("dtp", "datamodules"):
                 logging.getLogger(package).setLevel(logging.WARNING)
         self._cli = TrainingConfig(command, arguments)
@@ -67,7 +70,9 @@ class Job:
         run = self._run_folder()
         self._build()
         with ExitStack() as stack:
-            folder = stack.enter_context(RUN.claim(run, self._identity())) if not rank_zero_only.rank else None
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self._options.threads or torch.get_num_threads())
+            folder = stack.enter_context(RUN.claim(run, self._identity())) if self._leads else None
             last = SavedPolicy.read(run / LAST) if (run / LAST).exists() else None
             if last is not None and folder is not None:
                 self._require_same_origin(folder)
@@ -94,7 +99,14 @@ class Job:
             devices, accumulated = trainer.world_size, trainer.accumulate_grad_batches
             each = self.data.batch_size // devices // accumulated
             kind = trainer.strategy.root_device.type
-            log.info("Each step: %d windows = %d %s x %d accumulated x %d.", self.data.batch_size, devices, kind, accumulated, each)
+            log.info(
+                "Each step: %d windows = %d %s x %d accumulated x %d.",
+                self.data.batch_size,
+                devices,
+                kind,
+                accumulated,
+                each,
+            )
             checkpoint = continued.source if continued else None
             del last, start, continued
             trainer.fit(self.module, datamodule=self.data, ckpt_path=checkpoint)
@@ -110,13 +122,17 @@ class Job:
         if not source:
             raise InputError("There is nothing to validate. Give a run as --trainer.default_root_dir, or --ckpt_path.")
         saved = SavedPolicy.read(source)
-        self.data.embodiments.update({name: own for name, own in saved.spec.embodiments.items() if name in self.data.embodiments})
+        self.data.embodiments.update(
+            {name: own for name, own in saved.spec.embodiments.items() if name in self.data.embodiments}
+        )
         self.module.build(self.data)
         theirs, ours = saved.spec.plain(), self.module.spec.plain()
         changes = [line for key in ("window", "network") for line in differences(theirs[key], ours[key], key)]
         if changes := [line for line in changes if not line.startswith("network.head.init_args.steps")]:
             listed = "".join(f"\n  {line}" for line in changes[:12])
-            raise InputError(f"{source} was trained with another config. Pass its run's config.yaml as --config:{listed}")
+            raise InputError(
+                f"{source} was trained with another config. Pass its run's config.yaml as --config:{listed}"
+            )
         load_exactly(self.module.network, saved.weights, saved.source)
         if not self.data.validation_clips:
             raise InputError(f"{self.data.root} has no held-out episodes. Try --data.validation_split training.")
@@ -137,19 +153,32 @@ class Job:
         data, steps = self.data, self._trainer_options["max_steps"]
         self.module.build(data)
         # A token is at least a byte, so only long instructions need tokenizing.
-        for dataset, instruction in sorted(data.instructions_longer_than(MAX_TOKENS - 2), key=lambda pair: len(pair[1].encode())):
+        for dataset, instruction in sorted(
+            data.instructions_longer_than(MAX_TOKENS - 2), key=lambda pair: len(pair[1].encode())
+        ):
             try:
                 token_ids(instruction)
             except InputError as error:
                 limit = len(instruction.encode()) - 1
-                raise InputError(f"{dataset}: {error} To leave such steps out, pass --data.max_instruction_bytes {limit}") from None
+                raise InputError(
+                    f"{dataset}: {error} To leave such steps out, pass --data.max_instruction_bytes {limit}"
+                ) from None
         log.info("%s", data.mixture.plan(steps * data.batch_size))
         for name, shards in data.mixture.datasets.items():
             if shards.settings["image_size"] < data.window.image_size:
-                log.info("%s was stored at up to %d pixels, and is enlarged to %d.", name, shards.settings["image_size"], data.window.image_size)
+                log.info(
+                    "%s was stored at up to %d pixels, and is enlarged to %d.",
+                    name,
+                    shards.settings["image_size"],
+                    data.window.image_size,
+                )
         decay_steps = self.module.optimizer_config.decay_steps
         if decay_steps not in (None, steps):
-            log.info("The learning rate's decay ends at step %d, and the run at %d (model.optimizer.decay_steps).", decay_steps, steps)
+            log.info(
+                "The learning rate's decay ends at step %d, and the run at %d (model.optimizer.decay_steps).",
+                decay_steps,
+                steps,
+            )
 
     def _origin(self) -> SavedPolicy | None:
         source = self._options.init_from or self._options.ckpt_path
@@ -161,7 +190,11 @@ class Job:
         initialise(self.module.network, self.module.spec, origin)
         parameters = list(self.module.network.parameters())
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-        log.info("Network: %s parameters, %s of them trained.", f"{sum(parameter.numel() for parameter in parameters):,}", f"{trained:,}")
+        log.info(
+            "Network: %s parameters, %s of them trained.",
+            f"{sum(parameter.numel() for parameter in parameters):,}",
+            f"{trained:,}",
+        )
 
     def _identity(self) -> dict[str, object]:
         """What decides the weights. Devices, workers, paths, logging and the run's length do not."""
@@ -177,14 +210,21 @@ class Job:
         }
 
     def _callbacks(self, run: Path) -> list[Callback]:
-        monitor = TrainingMonitor(list(self.data.mixture.datasets))
+        monitor = TrainingMonitor(list(self.data.mixture.datasets), self._trainer_options["log_every_n_steps"])
         validation = ValidationMonitor(self.data.mixture.probabilities)
-        return [monitor, validation, Checkpoints(self._options.checkpoints, run, monitor)]
+        callbacks = [monitor, validation, Checkpoints(self._options.checkpoints, run, monitor)]
+        if self._options.rollouts.benchmark is not None:
+            callbacks.append(Rollouts(self._options.rollouts, self.module.spec, run, monitor))
+        return callbacks
 
     def _require_same_origin(self, folder: Folder) -> None:
         """The origin may since have been deleted or trained on, so it is only read if its path has changed."""
         given, recorded = self._options.init_from or self._options.ckpt_path, folder.manifest.details.get("origin")
-        if given is None or (recorded and given == recorded["given"]) or Path(given).resolve() == Path(str(folder.path / LAST)).resolve():
+        if (
+            given is None
+            or (recorded and given == recorded["given"])
+            or Path(given).resolve() == Path(str(folder.path / LAST)).resolve()
+        ):
             return
         if not recorded or SavedPolicy.read(given).digest != recorded["digest"]:
             began = recorded["given"] if recorded else "scratch"
@@ -199,4 +239,4 @@ class Job:
             folder.update(complete=False)
         config = self._cli.config.clone()
         config.ckpt_path = None  # Used once. `dtp validate` on this config must score this run, not its origin.
-        write_bytes(folder.path / "config.yaml", self._cli.parser.dump(config, skip_none=False).encode())
+        write_bytes(folder.path / "config.yaml", self._cli.parser.dump(config, skip_unset=False).encode())

@@ -1,22 +1,24 @@
 """Reads a training config with LightningCLI: presets and files in order, then overrides."""
 
+import argparse
 import logging
 import re
 import warnings
 from collections.abc import Sequence
-from importlib.resources import files
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace, set_parsing_settings
+from jsonargparse.typing import PositiveInt
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from datamodules.datamodule import ShardDataModule
 from datamodules.errors import InputError, suggest, unknown
+from dtp.configs import find_config, presets
 from dtp.model.config import BUILT_IN, REPLACEABLE
 from dtp.training.checkpoints import CheckpointConfig
 from dtp.training.module import PolicyModule
+from dtp.training.rollouts import RolloutConfig
 
 TRAINER_DEFAULTS = {
     "max_steps": 100_000,
@@ -32,20 +34,12 @@ TRAINER_DEFAULTS = {
 }
 
 
-def presets() -> dict[str, str]:
-    return {file.name.removesuffix(".yaml"): str(file) for file in files("dtp.configs").iterdir() if file.name.endswith(".yaml")}
-
-
-def _with_presets_resolved(arguments: Sequence[str]) -> list[str]:
-    resolved: list[str] = []
-    for argument in arguments:
-        for word in argument.split("=", 1) if argument.startswith("--config=") else [argument]:
-            if resolved and resolved[-1] in ("--config", "-c") and not word.startswith("{"):
-                if word not in presets() and not Path(word).expanduser().is_file():
-                    raise unknown("config file or preset", word, presets())
-                word = presets().get(word, str(Path(word).expanduser()))
-            resolved.append(word)
-    return resolved
+def _configs_first(arguments: Sequence[str]) -> list[str]:
+    """Finds presets by name, and puts all configs first, so that an override wins wherever it stands."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
+    finder.add_argument("-c", "--config", action="append", default=[])
+    found, overrides = finder.parse_known_args(arguments)
+    return [*(f"--config={find_config(name)}" for name in found.config), *overrides]
 
 
 class _Parser(LightningArgumentParser):
@@ -83,19 +77,30 @@ class TrainingConfig(LightningCLI):
                 seed_everything_default=0,
                 save_config_callback=None,
                 parser_class=_Parser,
-                parser_kwargs={"prog": f"dtp {command}", "epilog": f"Presets for --config: {', '.join(sorted(presets()))}."},
-                args=_with_presets_resolved(arguments),
+                parser_kwargs={
+                    "prog": f"dtp {command}",
+                    "epilog": f"Presets for --config: {', '.join(sorted(presets()))}.",
+                },
+                args=_configs_first(arguments),
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
             )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--init_from", type=str | None, help="A policy, run or checkpoint whose weights to start from.")
         parser.add_argument(
-            "--ckpt_path", type=str | None, help="A checkpoint of another run to branch from, with its optimiser and step."
+            "--init_from", type=str | None, help="A policy, run or checkpoint whose weights to start from."
+        )
+        parser.add_argument(
+            "--ckpt_path",
+            type=str | None,
+            help="A checkpoint of another run to branch from, with its optimiser and step.",
+        )
+        parser.add_argument(
+            "--threads", type=PositiveInt | None, help="CPU threads for the network. By default, one a core."
         )
         parser.add_argument("--checkpoints", type=CheckpointConfig, default=CheckpointConfig())
+        parser.add_argument("--rollouts", type=RolloutConfig, default=RolloutConfig())
         parser.link_arguments("seed_everything", "data.seed", compute_fn=_require_seed)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -104,5 +109,7 @@ class TrainingConfig(LightningCLI):
 
 def _require_seed(seed: object) -> int:
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise InputError(f"seed_everything must be a number from 0 to 2^32 - 1, so that the run can resume; got {seed}.")
+        raise InputError(
+            f"seed_everything must be a number from 0 to 2^32 - 1, so that the run can resume; got {seed}."
+        )
     return seed

@@ -13,8 +13,7 @@ from datamodules.errors import InputError
 from datamodules.order import mix
 from dtp.model import Network, NetworkConfig, Prefix, Randomness
 from dtp.model.blocks import tune_blocks
-from dtp.policy.folders import RUN
-from dtp.policy.saved import PolicySpec
+from dtp.policy.saved import PolicySpec, checkpoint_header
 from dtp.training.augmentation import DRAWS, Augmentation
 from dtp.training.optimizer import OptimizerConfig
 
@@ -54,7 +53,9 @@ class PolicyModule(LightningModule):
     def build(self, data: ShardDataModule) -> None:
         """Makes the network, whose sizes of action and state come from the data. Loads no weights."""
         if not 1 <= self.execute <= data.window.horizon:
-            raise InputError(f"model.execute must be from 1 to the horizon ({data.window.horizon}), got {self.execute}.")
+            raise InputError(
+                f"model.execute must be from 1 to the horizon ({data.window.horizon}), got {self.execute}."
+            )
         plain = {"window": data.window, "network": self.network_config.plain(), "execute": self.execute}
         self.spec = PolicySpec.parse(plain | {"embodiments": data.embodiments}, "The config")
         self.network = self.spec.build(self.network_config)
@@ -104,17 +105,19 @@ class PolicyModule(LightningModule):
         return {"totals": self._by_dataset(batch, counts)}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["dtp"] = {"format_version": RUN.version, "spec": self.spec.plain()}
+        checkpoint["dtp"] = checkpoint_header(self.spec)
         # The step is the whole position. Lightning's count of batches would be wrong on another number of devices.
         del checkpoint["loops"]
 
-    def on_train_start(self) -> None:
-        loop = self.trainer.fit_loop.epoch_loop
-        loop.batch_progress.total.ready = self.global_step * self.trainer.accumulate_grad_batches
-        loop._batches_that_stepped = self.global_step
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        loop, step = self.trainer.fit_loop.epoch_loop, checkpoint["global_step"]
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = loop._batches_that_stepped = step
+        loop.batch_progress.total.ready = step * self.trainer.accumulate_grad_batches
 
     def _randomness(self, batch: Batch, step: int) -> Randomness:
-        return Randomness(mix(self._seed, step), self.device, first=batch.first, count=len(batch.valid), total=batch.total)
+        return Randomness(
+            mix(self._seed, step), self.device, first=batch.first, count=len(batch.valid), total=batch.total
+        )
 
     def _prefix(self, batch: Batch, augment_with: Randomness | None) -> Prefix:
         images = {}

@@ -20,7 +20,11 @@ def publish(trainer: Trainer, metrics: Mapping[str, float]) -> None:
     """Logs at the number of finished optimiser steps, where callbacks such as EarlyStopping can also see it."""
     trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
     for logger in trainer.loggers:
-        logger.log_metrics(dict(metrics), trainer.global_step)
+        try:
+            logger.log_metrics(dict(metrics), trainer.global_step)
+        except Exception as error:
+            # A scheduler's SIGTERM also ends a tracker's helper process, and that must not cost the checkpoint.
+            log.warning("%s lost the metrics of step %d: %r", type(logger).__name__, trainer.global_step, error)
 
 
 def step_is_over(trainer: Trainer, batch_idx: int) -> bool:
@@ -42,8 +46,8 @@ def _sum_over_processes(trainer: Trainer, totals: Tensor) -> list[list[float]]:
 class TrainingMonitor(Callback):
     """Sums on the device, and waits for it only when it is time to log."""
 
-    def __init__(self, datasets: list[str]) -> None:
-        self._datasets = datasets
+    def __init__(self, datasets: list[str], every: int) -> None:
+        self._datasets, self._every = datasets, every
         self._totals: Tensor | None = None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -55,7 +59,9 @@ class TrainingMonitor(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._waited += self._lap()
 
-    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         self._totals = outputs["totals"] + (0 if self._totals is None else self._totals)
         self._busy += self._lap()
         if not step_is_over(trainer, batch_idx):
@@ -63,7 +69,7 @@ class TrainingMonitor(Callback):
         self._bar.update()
         if trainer.global_step == trainer.max_steps:
             trainer.should_stop = True  # Makes Lightning validate the final weights.
-        if trainer.global_step % trainer.log_every_n_steps == 0 or trainer.should_stop:
+        if trainer.global_step % self._every == 0 or trainer.should_stop:
             self.flush(trainer)
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -121,7 +127,13 @@ class ValidationMonitor(Callback):
         self._totals: Tensor | int = 0
 
     def on_validation_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         self._totals = outputs["totals"] + self._totals
 

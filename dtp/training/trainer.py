@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from datamodules.datamodule import ShardDataModule
 from datamodules.errors import InputError
@@ -32,14 +32,20 @@ def make_trainer(
         warnings.filterwarnings("ignore", f".*{message}")
     logging.getLogger("pytorch_lightning").setLevel(logging.WARNING)
     if options["max_epochs"] != -1 or options["limit_train_batches"] is not None or options["max_steps"] < 1:
-        raise InputError("A run is one endless stream of windows, with no epochs. Set its length by --trainer.max_steps.")
+        raise InputError(
+            "A run is one endless stream of windows, with no epochs. Set its length by --trainer.max_steps."
+        )
+    if options["log_every_n_steps"] < 1:
+        raise InputError("trainer.log_every_n_steps must be at least 1.")
     if options["use_distributed_sampler"]:
         raise InputError("The data module splits batches among processes itself. Leave use_distributed_sampler false.")
 
     options = {**options, **_layout_from_launcher(options)}
     if torch.cuda.is_available() and options["accelerator"] != "cpu":
         torch.set_float32_matmul_precision("high")
-        options["precision"] = options["precision"] or ("bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed")
+        options["precision"] = options["precision"] or (
+            "bf16-mixed" if torch.cuda.is_bf16_supported(False) else "16-mixed"
+        )
     elif options["accelerator"] == "auto":
         options["accelerator"] = "cpu"  # Not Apple's MPS, which lacks some of the operations.
     options["callbacks"] = [*callbacks, *_as_list(options["callbacks"])]
@@ -66,7 +72,9 @@ def _layout_from_launcher(options: Mapping[str, Any]) -> dict[str, int]:
         return {}
     if "TORCHELASTIC_RUN_ID" in os.environ:
         total, per_node = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    elif "SLURM_NTASKS_PER_NODE" in os.environ and "SLURM_STEP_ID" in os.environ and int(os.environ["SLURM_NTASKS"]) > 1:
+    elif (
+        "SLURM_NTASKS_PER_NODE" in os.environ and "SLURM_STEP_ID" in os.environ and int(os.environ["SLURM_NTASKS"]) > 1
+    ):
         total, per_node = int(os.environ["SLURM_NTASKS"]), int(os.environ["SLURM_NTASKS_PER_NODE"])
     else:
         return {}

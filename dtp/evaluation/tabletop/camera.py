@@ -23,25 +23,39 @@ def _rays(fovy: float, size: int) -> np.ndarray:
     return rays / np.linalg.norm(rays, axis=1, keepdims=True)
 
 
-def _cast(world: World, camera: str, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each pixel's geom (-1 for none), depth along the camera's axis, and surface normal."""
-    model, data = world.model, world.data
-    mujoco.mj_camlight(model, data)
-    index = model.camera(camera).id
-    rays = _rays(model.cam_fovy[index], size)
-    directions = rays @ data.cam_xmat[index].reshape(3, 3).T
-    geoms, distances, normals = np.empty(len(rays), np.int32), np.empty(len(rays)), np.empty(rays.size)
-    origin = data.cam_xpos[index]
-    mujoco.mj_multiRay(model, data, origin, directions.ravel(), None, True, -1, geoms, distances, normals, len(rays), 100.0)
-    return geoms, np.where(geoms < 0, FAR, (distances * -rays[:, 2]).clip(max=FAR)), normals.reshape(-1, 3)
+def _cast(world: World, origin: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each ray's geom (-1 for none), distance and surface normal."""
+    count = len(directions)
+    geoms, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty(3 * count)
+    mujoco.mj_multiRay(
+        world.model, world.data, origin, directions.ravel(), None, True, -1, geoms, distances, normals, count, 100.0
+    )
+    return geoms, distances, normals.reshape(-1, 3)
 
 
-def render_colour(world: World, camera: str, size: int) -> Frame:
-    geoms, _, normals = _cast(world, camera, size)
+def _aim(world: World, camera: str, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The camera's position, and its rays in the world's frame and in its own."""
+    mujoco.mj_camlight(world.model, world.data)
+    index = world.model.camera(camera).id
+    rays = _rays(world.model.cam_fovy[index], size)
+    return world.data.cam_xpos[index], rays @ world.data.cam_xmat[index].reshape(3, 3).T, rays
+
+
+def render_colour(world: World, camera: str, size: int, *, shadows: bool = False) -> Frame:
+    origin, directions, _ = _aim(world, camera, size)
+    geoms, distances, normals = _cast(world, origin, directions)
+    direct = (normals.astype(np.float32) @ _LIGHT).clip(0)
+    if shadows:
+        lamp = 2 * _LIGHT.astype(float)
+        paths = origin + distances[:, None] * directions - lamp
+        lengths = np.linalg.norm(paths, axis=1)
+        direct[_cast(world, lamp, paths / lengths[:, None])[1] < lengths - 1e-3] *= 0.35
     colours = np.vstack([world.model.geom_rgba[:, :3], _SKY]).astype(np.float32)
-    light = np.where(geoms < 0, 1, 0.5 + 0.55 * (normals.astype(np.float32) @ _LIGHT).clip(0))
+    light = np.where(geoms < 0, 1, 0.5 + 0.55 * direct)
     return (255 * colours.take(geoms, 0) * light[:, None]).clip(max=255).astype(np.uint8).reshape(size, size, 3)
 
 
 def render_depth(world: World, camera: str, size: int) -> Float[np.ndarray, "size size"]:
-    return _cast(world, camera, size)[1].astype(np.float32).reshape(size, size)
+    origin, directions, rays = _aim(world, camera, size)
+    geoms, distances, _ = _cast(world, origin, directions)
+    return np.where(geoms < 0, FAR, (distances * -rays[:, 2]).clip(max=FAR)).astype(np.float32).reshape(size, size)

@@ -44,7 +44,7 @@
       <joint name="pitch" class="turn" axis="0 1 0"/>
       <joint name="roll" class="turn" axis="1 0 0"/>
       <geom name="palm" size="0.01 0.04 0.007" pos="0 0 0.072" mass="0.3"/>
-      <camera name="wrist" pos="0 0 0.062" fovy="110"/>
+      <camera name="wrist" pos="0.024 0 0.062" fovy="110"/>
       <body name="left" gravcomp="1">
         <joint name="left" class="finger" axis="0 1 0"/>
         <geom name="left" size="0.008 0.003 0.0375" pos="0 0.003 0.0275" mass="0.02" friction="1" condim="4"/>

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 import mujoco
 import numpy as np
 from jaxtyping import Float
+from PIL import Image
 
 from datamodules.conventions import Conventions
 from datamodules.errors import InputError, unknown
@@ -58,7 +59,9 @@ class TabletopSimulator(Simulator):
         goal = set_up(self.world, kinds[episode % len(kinds)], random)
         self._judge, self._told = Judge(self.world, goal), goal
         if self._benchmark.misleading:
-            self._told = replace(goal, colour=[colour for colour in COLOURS if colour != goal.colour][random.integers(2)])
+            self._told = replace(
+                goal, colour=[colour for colour in COLOURS if colour != goal.colour][random.integers(2)]
+            )
         return [Task(name=goal.kind, instruction=self._told.instruction, max_steps=MAX_STEPS, details=asdict(goal))]
 
     def step(self, action: Float[np.ndarray, " 7"]) -> bool:
@@ -67,6 +70,10 @@ class TabletopSimulator(Simulator):
 
     def render(self, camera: str, size: int) -> Frame:
         return render_colour(self.world, camera, size)
+
+    def picture(self, camera: str, size: int) -> Frame:
+        large = render_colour(self.world, camera, 3 * size // 2, shadows=True)
+        return np.asarray(Image.fromarray(large).resize((size, size), Image.Resampling.LANCZOS))
 
     def depth(self, camera: str, size: int) -> Float[np.ndarray, "size size"]:
         """Metres along the camera's axis."""

@@ -7,9 +7,24 @@ import numpy as np
 from dtp.evaluation.tabletop.world import COLOURS, REST_HEIGHT, World
 
 WORDINGS = {
-    "lift": ("lift the {colour} block", "pick up the {colour} block", "raise the {colour} one", "grab the {colour} brick and hold it up"),
-    "push": ("push the {colour} block {side}", "slide the {colour} block to the {side}", "shove the {colour} one {side}", "nudge the {colour} brick to the {side}"),
-    "place": ("place the {colour} block on the plate", "put the {colour} block on the plate", "set the {colour} one on the dish", "carry the {colour} brick to the plate"),
+    "lift": (
+        "lift the {colour} block",
+        "pick up the {colour} block",
+        "raise the {colour} one",
+        "grab the {colour} brick and hold it up",
+    ),
+    "push": (
+        "push the {colour} block {side}",
+        "slide the {colour} block to the {side}",
+        "shove the {colour} one {side}",
+        "nudge the {colour} brick to the {side}",
+    ),
+    "place": (
+        "place the {colour} block on the plate",
+        "put the {colour} block on the plate",
+        "set the {colour} one on the dish",
+        "carry the {colour} brick to the plate",
+    ),
 }
 SIDES = {"left": -1, "right": 1}
 MAX_STEPS = 50
@@ -42,7 +57,9 @@ def set_up(world: World, kind: str, random: np.random.Generator) -> Goal:
         gaps = np.linalg.norm(places[:, None] - places, axis=-1)[np.triu_indices(len(places), 1)]
         if gaps.min() > _SPACING:
             break
-    hand = np.array([*random.uniform(-0.6 * _AREA, 0.6 * _AREA), random.uniform(0.09, 0.12), 0, 0, random.uniform(-0.3, 0.3)])
+    hand = np.array(
+        [*random.uniform(-0.6 * _AREA, 0.6 * _AREA), random.uniform(0.09, 0.12), 0, 0, random.uniform(-0.3, 0.3)]
+    )
     world.arrange(hand, np.column_stack([places[1:], random.uniform(-np.pi, np.pi, len(COLOURS))]), places[0])
     colour, side = COLOURS[random.integers(len(COLOURS))], list(SIDES)[random.integers(len(SIDES))]
     return Goal(kind, colour, side, int(random.integers(len(WORDINGS[kind]))))

@@ -1,0 +1,106 @@
+"""`dtp collect`: a benchmark's scripted expert, recorded into shards."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.conventions import Conventions
+from datamodules.episode import Dropped, Episode
+from datamodules.errors import InputError, unknown
+from datamodules.executor import Executor
+from datamodules.shards.build import ShardJob, build_shards
+from datamodules.shards.reader import Shards
+from datamodules.storage import Location
+from dtp.evaluation.benchmark import Benchmark, Simulator, Task
+from dtp.evaluation.registry import describe_benchmark, find_benchmark, require_expert
+
+log = logging.getLogger(__name__)
+
+EPISODES_PER_SHARD = 100
+HELD_OUT_EVERY = 20
+FIRST_EPISODE = 2**40
+"""Demonstrations are numbered from here, so that evaluation never meets their starts, whatever the two seeds."""
+
+
+def collect(
+    benchmark: Benchmark | str,
+    out: Location,
+    *,
+    episodes: int = 1000,
+    seed: int = 0,
+    noise: float = 0.25,
+    cameras: Sequence[str] | None = None,
+    image_size: int = 48,
+    workers: int | None = None,
+    ray: str | None = None,
+) -> Shards:
+    """Records one demonstration for each task that the expert solves. Failures are dropped and counted.
+
+    The robot executes the expert's action plus `noise`, and the expert's own action is what is recorded.
+    """
+    benchmark = find_benchmark(benchmark)
+    require_expert(benchmark)
+    if episodes < 1 or seed < 0 or not 0 <= noise < np.inf:
+        raise InputError(
+            f"episodes must be at least 1, and seed and noise at least 0; got {episodes}, {seed} and {noise}."
+        )
+    offered = benchmark.conventions.cameras
+    for camera in cameras or ():
+        if camera not in offered:
+            raise unknown("camera", camera, offered)
+    conventions = benchmark.conventions.model_copy(update={"cameras": dict.fromkeys(cameras or offered, (1.0,))})
+    recorder = _Recorder(benchmark, conventions, seed, noise, image_size)
+    starts = range(0, episodes, EPISODES_PER_SHARD)
+    parts = {
+        f"train-{shard:05d}": range(episodes)[start : start + EPISODES_PER_SHARD] for shard, start in enumerate(starts)
+    }
+    source = {"benchmark": describe_benchmark(benchmark), "episodes": episodes, "seed": seed, "noise": noise}
+    job = ShardJob(read=recorder, conventions=conventions, image_size=image_size)
+    shards = build_shards(out, job, parts, source, Executor(workers=workers, ray=ray))
+    assert shards is not None
+    log.info("%s", shards.summary())
+    return shards
+
+
+@dataclass(frozen=True)
+class _Recorder:
+    benchmark: Benchmark
+    conventions: Conventions
+    seed: int
+    noise: float
+    image_size: int
+
+    def __call__(self, numbers: range) -> Iterator[Episode | Dropped]:
+        simulator = self.benchmark.simulator()
+        for number in numbers:
+            random = np.random.default_rng([self.seed, FIRST_EPISODE + number, 1])
+            for task in simulator.reset(self.seed, FIRST_EPISODE + number):
+                demonstration = self._demonstrate(simulator, task, number, random)
+                yield demonstration or Dropped("the expert failed")
+                if demonstration is None:
+                    break
+
+    def _demonstrate(
+        self, simulator: Simulator, task: Task, number: int, random: np.random.Generator
+    ) -> Episode | None:
+        frames: dict[str, list[np.ndarray]] = {camera: [] for camera in self.conventions.cameras}
+        states, actions = [], []
+        simulator.begin(task)
+        for _ in range(task.max_steps):
+            for camera, own in frames.items():
+                own.append(simulator.render(camera, self.image_size))
+            states.append(simulator.robot_state())
+            actions.append(simulator.expert_action())
+            if simulator.step(simulator.disturb(actions[-1], self.noise, random)):
+                return Episode(
+                    name=f"{self.conventions.name}, seed {self.seed}, episode {number}",
+                    actions=np.array(actions),
+                    instruction=task.instruction,
+                    images={camera: np.stack(own) for camera, own in frames.items()},
+                    state=np.array(states) if self.conventions.state_size else None,
+                    held_out=number % HELD_OUT_EVERY == HELD_OUT_EVERY - 1,
+                    metadata={"task": task.name, **task.details},
+                )
+        return None

@@ -1,0 +1,191 @@
+"""A results folder: one file for each episode, the scores, and replay."""
+
+import io
+import json
+import math
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import InputError, unknown
+from datamodules.folder import Folder, FolderKind
+from datamodules.images import Frames
+from datamodules.storage import Location, locate_on_disk, write_bytes
+from datamodules.text import table
+from dtp.evaluation.benchmark import Benchmark, Simulator
+from dtp.evaluation.registry import BUILT_IN, find_benchmark
+from dtp.evaluation.rollout import Rollout
+
+RESULTS = FolderKind(
+    name="results",
+    version=1,
+    command="dtp eval",
+    files=("episodes", "episodes.jsonl", "summary.json"),
+    work="episodes/*.npz",
+)
+
+
+@dataclass(frozen=True)
+class Score:
+    successes: int
+    attempts: int
+
+    @classmethod
+    def of(cls, outcomes: Iterable[dict[str, Any]]) -> "Score":
+        flags = [outcome["success"] for outcome in outcomes]
+        return cls(sum(flags), len(flags))
+
+    @property
+    def rate(self) -> float:
+        return self.successes / self.attempts
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval, which stays sound near 0 and 1."""
+        z2, n = 1.959963984540054**2, self.attempts
+        centre = (self.successes + z2 / 2) / (n + z2)
+        radius = math.sqrt(z2 * (self.successes * (n - self.successes) / n + z2 / 4)) / (n + z2)
+        return max(0.0, centre - radius), min(1.0, centre + radius)
+
+    def plain(self) -> dict[str, Any]:
+        return {
+            "success_rate": self.rate,
+            "interval": list(self.interval),
+            "successes": self.successes,
+            "attempts": self.attempts,
+        }
+
+
+def _episode_path(folder: Path, episode: int) -> Path:
+    return folder / "episodes" / f"{episode:06d}.npz"
+
+
+def stored_episodes(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("episodes/[0-9]*.npz") if path.stem.isdigit())
+
+
+def write_rollout(folder: Path, rollout: Rollout) -> None:
+    stream = io.BytesIO()
+    np.savez(stream, outcome=json.dumps(rollout.outcome()).encode(), actions=rollout.actions, states=rollout.states)
+    write_bytes(_episode_path(folder, rollout.episode), stream.getvalue())
+
+
+def finish_results(folder: Folder) -> "Results":
+    results = Results(folder, from_episodes=True)
+    lines = "".join(json.dumps(outcome, ensure_ascii=False) + "\n" for outcome in results.episodes)
+    write_bytes(results.path / "episodes.jsonl", lines.encode())
+    write_bytes(results.path / "summary.json", json.dumps(results.summary, indent=1).encode() + b"\n")
+    folder.update(complete=True)
+    return Results(folder)
+
+
+def load_results(location: Location, *, trust: bool = False) -> "Results":
+    """Unfinished results open too, with `complete` false. `trust` lets a replay import an outside benchmark."""
+    return Results(RESULTS.open(locate_on_disk(location, "Results"), unfinished=True), trust=trust)
+
+
+class Results:
+    def __init__(self, folder: Folder, *, trust: bool = False, from_episodes: bool = False) -> None:
+        self.path, self.complete, self._trust = Path(str(folder.path)), folder.manifest.complete, trust
+        self.settings, self.details = folder.manifest.settings, folder.manifest.details
+        self.episodes: list[dict[str, Any]]
+        """Each episode's outcome, as in `episodes.jsonl`."""
+        if self.complete and not from_episodes:
+            try:
+                self.episodes = [json.loads(line) for line in (self.path / "episodes.jsonl").read_bytes().splitlines()]
+            except (FileNotFoundError, ValueError):
+                raise InputError(f"{self.path}/episodes.jsonl is damaged. The same `dtp eval` rebuilds it.") from None
+        else:
+            self.episodes = [self.rollout(episode).outcome() for episode in stored_episodes(self.path)]
+        if not self.episodes:
+            raise InputError(f"{self.path} has no finished episode yet.")
+
+    @property
+    def score(self) -> Score:
+        return Score.of(self.episodes)
+
+    @property
+    def task_scores(self) -> dict[str, Score]:
+        tasks = [task for episode in self.episodes for task in episode["tasks"]]
+        return {
+            name: Score.of(task for task in tasks if task["name"] == name)
+            for name in sorted({task["name"] for task in tasks})
+        }
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """As in `summary.json`."""
+        how = self.details | self.settings | {"episodes": len(self.episodes)}
+        return self.score.plain() | {"tasks": {name: score.plain() for name, score in self.task_scores.items()}} | how
+
+    @cached_property
+    def benchmark(self) -> Benchmark:
+        name = self.settings["benchmark"]["name"]
+        if name not in BUILT_IN and not self._trust:
+            raise InputError(
+                f"Replaying would import {name}, which is not part of dtp. "
+                "If you trust it, pass --trust, or trust=True in Python."
+            )
+        return find_benchmark(name, self.settings["benchmark"]["settings"])
+
+    def rollout(self, episode: int) -> Rollout:
+        path = _episode_path(self.path, episode)
+        try:
+            with np.load(path) as stored:
+                outcome, actions, states = json.loads(stored["outcome"].item()), stored["actions"], stored["states"]
+        except FileNotFoundError:
+            raise InputError(f"{self.path} has no episode {episode}.") from None
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise InputError(f"{path} is damaged. Delete it, and the same `dtp eval` plays it again.") from None
+        return Rollout(
+            episode=episode, success=outcome["success"], tasks=outcome["tasks"], actions=actions, states=states
+        )
+
+    def replay(self, episode: int) -> Iterator[Simulator]:
+        """Yields the simulator at the start and after each step, having checked that its state is the recorded one."""
+        rollout, simulator = self.rollout(episode), self.benchmark.simulator()
+        tasks, step = simulator.reset(self.settings["seed"], episode), 0
+
+        def checked() -> Simulator:
+            if not np.allclose(simulator.world_state(), rollout.states[step], rtol=0, atol=1e-6):
+                raise InputError(
+                    f"The replay of episode {episode} leaves the recorded state at step {step}. It was recorded with "
+                    f"{self.settings['benchmark']['version']!r}, perhaps on another kind of CPU; "
+                    f"this is {self.benchmark.version()!r}."
+                )
+            return simulator
+
+        yield checked()
+        for task, tried in zip(tasks, rollout.tasks, strict=False):
+            simulator.begin(task)
+            for _ in range(tried["steps"]):
+                simulator.step(rollout.actions[step].copy())
+                step += 1
+                yield checked()
+
+    def frames(self, episode: int, camera: str | None = None, size: int = 224) -> Frames:
+        """The episode as pictures, by default from the benchmark's first camera."""
+        cameras = self.benchmark.conventions.cameras
+        if (camera := camera or next(iter(cameras))) not in cameras:
+            raise unknown("camera", camera, cameras)
+        return np.stack([np.array(simulator.picture(camera, size)) for simulator in self.replay(episode)])
+
+    def __str__(self) -> str:
+        rows = [
+            [
+                name,
+                f"{score.rate:.1%}",
+                "{:.1%} to {:.1%}".format(*score.interval),
+                f"{score.successes}/{score.attempts}",
+            ]
+            for name, score in [*self.task_scores.items(), ("all episodes", self.score)]
+        ]
+        partial = (
+            "" if self.complete else f" (unfinished: {len(self.episodes)} of {self.details.get('episodes')} episodes)"
+        )
+        return f"{self.path}{partial}\n{table(['task', 'success', '95% interval', 'solved'], rows)}"

@@ -1,0 +1,83 @@
+"""One episode inside a simulator's process: executes chunks, renders on demand, and records everything."""
+
+from collections.abc import Generator
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from datamodules.window import Window
+from dtp.evaluation.benchmark import Simulator
+
+
+class Needs(NamedTuple):
+    """What the policy wants of a simulator."""
+
+    window: Window
+    execute: int
+
+
+class Observation(NamedTuple):
+    images: dict[str, np.ndarray]
+    state: np.ndarray
+
+
+class Request(NamedTuple):
+    """Asks the policy for a chunk."""
+
+    episode: int
+    task: int
+    instruction: str
+    is_first: bool
+    """Of this task, so the policy starts afresh."""
+    observations: list[Observation]
+    """Those that the policy has not seen and still needs, oldest first."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rollout:
+    episode: int
+    success: bool
+    tasks: list[dict[str, Any]]
+    """Those that were tried: the `Task`'s fields, with `success` and `steps`."""
+    actions: Float[np.ndarray, "step action"]
+    states: Float[np.ndarray, "step+1 state"]
+
+    def outcome(self) -> dict[str, Any]:
+        return {"episode": self.episode, "success": self.success, "steps": len(self.actions), "tasks": self.tasks}
+
+
+def roll_out(
+    simulator: Simulator, seed: int, episode: int, needs: Needs | None
+) -> Generator[Request, np.ndarray | None, Rollout]:
+    """Yields a request whenever it is out of actions, and is sent the next chunk. Without `needs` the expert acts."""
+    tasks = simulator.reset(seed, episode)
+    actions: list[np.ndarray] = []
+    states, tried = [np.array(simulator.world_state())], []
+    for number, task in enumerate(tasks):
+        simulator.begin(task)
+        solved, steps, unseen = False, 0, []
+        chunk: list[np.ndarray] = []
+        if needs is None:
+            yield Request(episode, number, task.instruction, True, [])  # Lets the runner collect what has finished.
+        while not solved and steps < task.max_steps:
+            # A frame is rendered only if it will be in the window when the chunk runs out.
+            if needs is not None and len(chunk) < needs.window.frames:
+                images = {
+                    camera: np.array(simulator.render(camera, needs.window.image_size))
+                    for camera in needs.window.cameras
+                }
+                unseen.append(Observation(images, np.array(simulator.robot_state())))
+            if needs is not None and not chunk:
+                planned = yield Request(episode, number, task.instruction, steps == 0, unseen)
+                chunk, unseen = list(np.asarray(planned)[: needs.execute]), []
+            actions.append(np.array(chunk.pop(0) if needs else simulator.expert_action(), np.float64))
+            solved = bool(simulator.step(actions[-1].copy()))
+            states.append(np.array(simulator.world_state()))
+            steps += 1
+        tried.append(asdict(task) | {"success": solved, "steps": steps})
+        if not solved:
+            break
+    success = all(task["success"] for task in tried)
+    return Rollout(episode=episode, success=success, tasks=tried, actions=np.array(actions), states=np.array(states))
