@@ -26,7 +26,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], device:
     hardware = (
         torch.cuda.get_device_name()
         if device == "cuda"
-        else f"{(names or [platform.machine()])[0]}, {available_cores()} cores"
+        else f"{(names or [platform.machine()])[0]}, cores in use: {available_cores()}"
     )
     print(f"\n{hardware}; torch {torch.__version__}\n{table(header, rows)}", flush=True)
 

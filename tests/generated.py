@@ -93,7 +93,8 @@ def write_rlds(folder, schema, splits, name="bridge_dataset"):
     for split, files in splits.items():
         size = 0
         for index, episodes in enumerate(files):
-            data = b"".join(frame_record(schema.serialize_example(episode)) for episode in episodes)
+            if index == 0 or episodes is not files[index - 1]:  # TFDS is slow, and the benchmarks repeat one file.
+                data = b"".join(frame_record(schema.serialize_example(episode)) for episode in episodes)
             size += (folder / f"{name}-{split}.tfrecord-{index:05d}-of-{len(files):05d}").write_bytes(data)
         described.append({"name": split, "numBytes": str(size), "shardLengths": [str(len(file)) for file in files]})
         described[-1]["filepathTemplate"] = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

@@ -27,7 +27,7 @@
 
   <worldbody>
     <geom name="table" type="plane" size="0 0 1" friction="0.6" rgba="0.62 0.56 0.48 1"/>
-    <camera name="primary" pos="0 -0.27 0.42" xyaxes="1 0 0 0 0.84 0.543" fovy="44"/>
+    <camera name="primary" pos="0 -0.27 0.42" xyaxes="1 0 0 0 0.84 0.543" fovy="50"/>
     <body name="plate" mocap="true">
       <geom name="plate" type="cylinder" size="0.045 0.0005" contype="0" conaffinity="0" rgba="1 1 1 1"/>
     </body>
