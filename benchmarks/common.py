@@ -48,7 +48,7 @@ def median_seconds(calls: Mapping[str, Callable[[], object]], repeats: int, warm
 def photo(shape: tuple[int, int], seed: int) -> np.ndarray:
     """Noise with the spectrum of a photograph: about 21 kB at 256 x 256, like a Bridge frame."""
     frequency = np.hypot(np.fft.fftfreq(shape[0])[:, None], np.fft.rfftfreq(shape[1])) + 0.004
-    fields = np.fft.irfft2(np.fft.rfft2(np.random.default_rng(seed).normal(size=(3, *shape))) / frequency**1.6, shape)
+    fields = np.fft.irfft2(np.fft.rfft2(np.random.default_rng(seed).normal(size=(3, *shape))) / frequency**1.9, shape)
     fields = (fields - fields.mean((1, 2), keepdims=True)) / fields.std()
     return (128 + 45 * fields[0, ..., None] + 10 * fields.transpose(1, 2, 0)).clip(0, 255).astype(np.uint8)
 

@@ -3,28 +3,27 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from upath import UPath
 
-from datamodules import images
-from datamodules.episode import EncodedImages, Episode
 from datamodules.errors import InputError, suggest
 from datamodules.executor import Executor
 from datamodules.folder import read_manifest
+from datamodules.preview import preview
 from datamodules.recipes.recipe import Recipe
 from datamodules.recipes.table import adapt_to_copy, built_in_recipes, find_recipe, load_recipe, misfits, recognise
-from datamodules.shards.build import ShardJob, build_shards
+from datamodules.shards.build import ShardJob, build_shards, share_of
 from datamodules.shards.reader import Shards, finished_shards
 from datamodules.sources.rlds import INFO, RecordFile, RldsDataset, RldsReader, conventions_for, open_rlds
-from datamodules.sources.tfrecord import DamagedRecord, read_records
 from datamodules.storage import Location, is_local, locate
 from datamodules.text import byte_count
 
 log = logging.getLogger(__name__)
 
-JPEG_BYTES_PER_PIXEL = 0.33
-"""Of real robot frames at the quality that shards use."""
+_ADVICE = (
+    "\nAny other shards are finished. Restore those files and run the same command again, "
+    "or add --drop-faulty to leave the bad episodes out."
+)
 
 
 def convert(
@@ -45,7 +44,9 @@ def convert(
     dataset = open_rlds(path)
     chosen = _choose_recipe(recipe or named, dataset)
     reader = RldsReader(chosen, dataset.schema, conventions_for(chosen, dataset.schema, cameras))
-    job = ShardJob(read=reader, conventions=reader.conventions, image_size=image_size, drop_faulty=drop_faulty)
+    job = ShardJob(
+        read=reader, conventions=reader.conventions, image_size=image_size, drop_faulty=drop_faulty, advice=_ADVICE
+    )
 
     finished = set(finished_shards(locate(out))) if read_manifest(locate(out)) else set()
     remaining = [file for file in dataset.files if file.name not in finished]
@@ -57,7 +58,13 @@ def convert(
             f"{len(missing)} of the {len(dataset.files)} files that {INFO} lists are missing from {dataset.folder}:"
             f"{listed}\nDownload them, or add --drop-faulty to convert the rest."
         )
-    _announce(dataset, reader, remaining, sizes, image_size)
+    _announce(
+        dataset,
+        reader,
+        [file for file in share_of(dataset.files, task) if file.name not in finished],
+        sizes,
+        image_size,
+    )
 
     identity = {
         "dataset": dataset.name,
@@ -100,34 +107,12 @@ def _choose_recipe(given: Recipe | Location | None, dataset: RldsDataset) -> Rec
 def _announce(
     dataset: RldsDataset, reader: RldsReader, files: list[RecordFile], sizes: Mapping[str, int | None], image_size: int
 ) -> None:
-    recipe, to_read = reader.recipe, sum(size or 0 for size in sizes.values())
+    recipe, to_read = reader.recipe, sum(sizes[file.name] or 0 for file in files)
     log.info("%s, with recipe %s", dataset.folder, recipe.name)
     cameras = "; ".join(f"{role} ({', '.join(recipe.cameras[role])})" for role in reader.conventions.cameras)
     flipped = ", turned from BGR to RGB" if recipe.colour_order == "bgr" else ""
     log.info("Cameras kept: %s, at most %d pixels a side (%s)%s", cameras, image_size, recipe.resize, flipped)
     first = next((file for file in files if sizes[file.name]), None)
-    to_write = to_read * _size_ratio(reader, first, image_size) if first else 0
-    done = len(dataset.files) - len(files)
-    already = f" ({done} more are already converted)" if done else ""
-    log.info(
-        "To read: %s in %d files%s. To write: about %s.", byte_count(to_read), len(files), already, byte_count(to_write)
-    )
-
-
-def _size_ratio(reader: RldsReader, file: RecordFile, image_size: int) -> float:
-    """Bytes written for each byte read, judged from the first records."""
-    path, read, written = locate(file.location), 1, 0.0
-    with suppress(ValueError), path.fs.open(path.path, "rb") as stream:  # The worker reports any damage.
-        for _, record in zip(range(50), read_records(stream), strict=False):
-            if isinstance(record, DamagedRecord) or (read > 2**24 and written):
-                break
-            read += len(record)
-            episode = reader.parse(record, file.name, held_out=False)
-            if isinstance(episode, Episode) and isinstance(episode.images, EncodedImages):
-                for view, frames in episode.images.encoded.items():
-                    shape = episode.images.frame(view, 0).shape[:2]
-                    height, width = images.stored_shape(shape[0], shape[1], image_size, reader.conventions.resize)
-                    copied = (height, width) == shape and images.is_jpeg(frames[0])
-                    frame_bytes = len(frames[0]) if copied else JPEG_BYTES_PER_PIXEL * height * width
-                    written += len(frames) * (frame_bytes + 768)  # With the tar's header and padding.
-    return written / read
+    to_write = to_read * preview(reader, first, image_size) if first else 0
+    counts = f"{len(files)} of its {len(dataset.files)} files"
+    log.info("To read: %s, in %s. To write: about %s.", byte_count(to_read), counts, byte_count(to_write))

@@ -10,7 +10,7 @@ import numpy as np
 from pytorch_lightning import LightningDataModule
 
 from datamodules.clips import ClipLoader, ClipSource
-from datamodules.errors import InputError, require_positive, unknown
+from datamodules.errors import InputError, require_at_least, require_positive, unknown
 from datamodules.executor import available_cores
 from datamodules.loading import Batches, BatchLoader
 from datamodules.mixture import Mixture, open_mixture
@@ -67,8 +67,7 @@ class ShardDataModule(LightningDataModule):
         self.validation_windows, self.validation_split = validation_windows, validation_split
         self.workers, self.decode_on_gpu = workers, decode_on_gpu
         require_positive(self, "batch_size", "device_batch_size", "clip_windows", "validation_windows")
-        if workers is not None and workers < 0:
-            raise InputError(f"workers must be 0 or more, got {workers}.")
+        require_at_least(0, workers=workers)
         for name, size in [("batch_size", batch_size), ("device_batch_size", device_batch_size)]:
             if size % clip_windows:
                 raise InputError(f"data.{name} ({size}) must be a multiple of data.clip_windows ({clip_windows}).")

@@ -18,7 +18,7 @@ def suggest(given: str, choices: Iterable[str]) -> str:
 
 def unknown(what: str, given: str, choices: Iterable[str]) -> InputError:
     names = sorted(choices)
-    return InputError(f"Unknown {what} {given!r}.{suggest(given, names)} Choices: {', '.join(names)}.")
+    return InputError(f"Unknown {what} {given!r}.{suggest(given, names)} Choices: {', '.join(names) or 'none'}.")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
@@ -35,4 +35,10 @@ def require_positive(config: object, *fields: str) -> None:
     for field in fields:
         value = getattr(config, field)
         if value is not None and not value > 0:
-            raise InputError(f"{field} must be above 0, got {value}.")
+            raise InputError(f"{field} of {type(config).__name__} must be above 0, got {value}.")
+
+
+def require_at_least(lowest: int, **values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not lowest <= value < float("inf"):
+            raise InputError(f"{name} must be at least {lowest}, got {value}.")

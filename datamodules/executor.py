@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import loky
 
-from datamodules.errors import InputError, import_extra
+from datamodules.errors import InputError, import_extra, require_at_least
 
 Piece = TypeVar("Piece")
 Result = TypeVar("Result")
@@ -43,8 +43,7 @@ class Executor:
     """The address of a Ray cluster whose nodes have dtp installed."""
 
     def __post_init__(self) -> None:
-        if self.workers is not None and self.workers < 1:
-            raise InputError(f"workers must be at least 1, got {self.workers}.")
+        require_at_least(1, workers=self.workers)
 
     def map(self, function: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:
         """Yields the results as they finish, in any order. The first exception stops the rest."""
@@ -80,8 +79,8 @@ def _on_pool(function: Callable[[Piece], Result], pieces: Sequence[Piece], worke
             yield future.result()
     except loky.BrokenProcessPool:
         raise InputError(
-            "A worker process was killed, most often for lack of memory. "
-            "Run the same command again, with fewer --workers, to continue."
+            "A worker process died: it crashed, or ran out of memory. "
+            "The same command continues; fewer --workers need less memory."
         ) from None
     finally:
         pool.shutdown(kill_workers=True)

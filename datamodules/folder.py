@@ -34,6 +34,8 @@ def read_manifest(folder: UPath) -> Manifest | None:
         return Manifest.parse((folder / MANIFEST).read_bytes(), folder / MANIFEST)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except InputError as error:
+        raise InputError(f"{error}\nRestore that file from a copy, or make the data again in a new folder.") from None
 
 
 @dataclass
@@ -115,7 +117,7 @@ class FolderKind:
             for nearby in [path.parent, *(path / name for name in names_in(path)[:100])]:
                 if (manifest := read_manifest(nearby)) and manifest.kind == self.name:
                     return f"Did you mean {nearby}?"
-        return f"`{self.command}` makes one."
+        return f"Check the location, or make one with `{self.command}`."
 
 
 def differences(before: object, after: object, name: str = "") -> list[str]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 from typing import TYPE_CHECKING, TypeAlias
 
+import imagecodecs
 import numpy as np
 import simplejpeg
 from jaxtyping import UInt8
-from PIL import Image
 
 from datamodules.conventions import Resize
 
@@ -25,20 +24,25 @@ def is_jpeg(data: bytes) -> bool:
     return data[:2] == b"\xff\xd8"
 
 
-def decode(data: bytes) -> Frame:
-    """Raises ValueError if the bytes are not a whole image."""
+def decode(data: bytes, *, padded: bool = False) -> Frame:
+    """Raises ValueError if the bytes are not a whole image.
+
+    With `padded`, a JPEG gets an unused fourth channel, which makes `rescale` nearly three times as fast.
+    """
     if is_jpeg(data):
-        return np.asarray(simplejpeg.decode_jpeg(data, "RGB"))
+        return np.asarray(simplejpeg.decode_jpeg(data, "RGBX" if padded else "RGB"))
     try:
-        return np.array(Image.open(io.BytesIO(data)).convert("RGB"))
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        pixels = np.atleast_3d(imagecodecs.png_decode(data))
+    except (ValueError, imagecodecs.PngError) as error:
         raise ValueError("not a whole JPEG or PNG image") from error
+    return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
 
 
-def encode(frame: Frame) -> bytes:
+def encode(frame: Frame, *, bgr: bool = False) -> bytes:
     # In a small frame an object is a few pixels wide, and halving the colour resolution would smear it.
     subsampling = "444" if max(frame.shape[:2]) <= 128 else "420"
-    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), JPEG_QUALITY, "RGB", subsampling))
+    channels = ("BGRX" if bgr else "RGBX")[: frame.shape[2]]
+    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), JPEG_QUALITY, channels, subsampling))
 
 
 def fitted_shape(height: int, width: int, size: int, resize: Resize) -> tuple[int, int]:

@@ -99,7 +99,13 @@ def is_outage(error: BaseException | None) -> bool:
     # By name, because aiohttp and botocore are only there when their storage is in use.
     kinds = {kind.__name__ for kind in type(error).__mro__}
     dropped = {"ConnectionError", "TimeoutError", "ClientConnectionError", "ClientPayloadError", "HTTPClientError"}
-    overloaded = getattr(error, "errno", None) == errno.EBUSY or getattr(error, "status", 0) in (429, 500, 502, 503)
+    overloaded = getattr(error, "errno", None) == errno.EBUSY or getattr(error, "status", 0) in (
+        429,
+        500,
+        502,
+        503,
+        504,
+    )
     return bool(kinds & dropped) or overloaded or is_outage(error.__cause__)
 
 

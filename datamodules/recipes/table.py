@@ -58,7 +58,7 @@ def misfits(recipe: Recipe, schema: Schema) -> list[str]:
         **{f"steps/{key}": ("number",) for key in recipe.numeric_keys},
         **{f"steps/{key}": ("image",) for key in recipe.image_keys},
         f"steps/{recipe.instruction}": ("text", "number"),
-        **{rule.key: ("text", "number") for rule in recipe.drop},
+        **{rule.key: ("number" if isinstance(rule.equals, int) else "text",) for rule in recipe.drop},
     }
     return [f"{key} ({kinds[0]})" for key, kinds in needs.items() if key not in schema or schema[key].kind not in kinds]
 

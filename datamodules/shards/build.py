@@ -37,6 +37,8 @@ class ShardJob(Generic[Part]):
     conventions: Conventions
     image_size: int
     drop_faulty: bool = False
+    advice: str = ""
+    """Added to the message about parts that failed."""
 
     def __post_init__(self) -> None:
         if not 8 <= self.image_size <= 4096:
@@ -60,6 +62,13 @@ class ShardJob(Generic[Part]):
         return None
 
 
+def share_of(parts: list[Part], task: tuple[int, int] | None) -> list[Part]:
+    number, count = task or (0, 1)
+    if not 0 <= number < count:
+        raise InputError(f"Tasks are numbered from 0 to N - 1, got {number}/{count}.")
+    return parts[number::count]
+
+
 def build_shards(
     out: Location,
     job: ShardJob[Part],
@@ -73,24 +82,19 @@ def build_shards(
     `source` is all that decides the episodes. With `task=(i, n)` this call writes every n-th part from the i-th, and
     returns None unless it is the last of the n to finish.
     """
-    if task is not None and not 0 <= task[0] < task[1]:
-        raise InputError(f"Tasks are numbered from 0 to N - 1, got {task[0]}/{task[1]}.")
     settings = {"source": source, "conventions": job.conventions.plain(), "image_size": job.image_size}
     with SHARDS.claim(out, settings, task[0] if task else None) as folder:
         if folder.manifest.complete:
             return Shards(folder)
-        mine = list(parts)[task[0] :: task[1]] if task else list(parts)
+        mine = share_of(list(parts), task)
         finished = set(finished_shards(folder.path))
         work = [(str(folder.path), name, parts[name]) for name in mine if name not in finished]
         results = progress(executor.map(job.write, work), "Shards", len(mine), unit="shard", done=len(mine) - len(work))
         if problems := sorted(problem for problem in results if problem):
             listed = "".join(f"\n  {problem}" for problem in problems)
-            raise InputError(
-                f"{len(problems)} of {len(mine)} shards could not be written:{listed}\nThe others are finished. "
-                "Restore those files and run the same command again, or add --drop-faulty to leave bad episodes out."
-            )
+            raise InputError(f"{len(problems)} of {len(mine)} shards could not be written:{listed}{job.advice}")
         if remaining := parts.keys() - outlast_outages(finished_shards)(folder.path):
-            log.info("This task is done. %d shards remain for the other tasks.", len(remaining))
+            log.info("This task is done. Shards left for the other tasks: %d.", len(remaining))
             return None
         outlast_outages(finish)(folder, list(parts), job.conventions)
         return Shards(folder)

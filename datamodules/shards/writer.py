@@ -1,8 +1,10 @@
 """Writes one shard: the tar, its rows, and last its receipt."""
 
+import tarfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -18,6 +20,18 @@ from datamodules.shards.layout import Sample, pack, receipt_name, rows_name, sam
 from datamodules.storage import atomic_write, write_bytes
 
 MAX_STEPS = 1_000_000
+
+
+class _TarWriter(webdataset.TarWriter):  # type: ignore[misc]
+    """Plain USTAR, whose layout the index relies on, written without tarfile's slow stream buffer."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        super().__init__(stream, encoder=False, mtime=0)
+        self.tarstream.format, self.tarstream.copybufsize = tarfile.USTAR_FORMAT, 2**20
+
+    @staticmethod
+    def tarmode(*_: object) -> str:
+        return "w"
 
 
 def write_shard(
@@ -41,7 +55,7 @@ def write_shard(
                 continue
             if tar is None:
                 stream = stack.enter_context(atomic_write(folder / tar_name(shard)))
-                tar = stack.enter_context(webdataset.TarWriter(stream, encoder=False, compress=False, mtime=0))
+                tar = stack.enter_context(_TarWriter(stream))
             tar.write({"__key__": sample_key(shard, len(index.entries)), **outcome})
             tar.tarstream.members.clear()  # tarfile would remember a header for every frame.
             index.add(outcome)
@@ -65,19 +79,20 @@ def _encode(episode: Episode, conventions: Conventions, image_size: int) -> Samp
 
 def _stored_frames(episode: Episode, view: str, conventions: Conventions, image_size: int) -> Iterator[bytes]:
     """One at a time, since a long episode's raw frames can fill the memory. A JPEG that fits is kept as it is."""
-    source, first_shape = episode.images, None
+    source = episode.images
+    encoded, bgr = (source.encoded[view], source.bgr) if isinstance(source, EncodedImages) else (None, False)
     for step in range(len(episode)):
-        frame = source.frame(view, step) if isinstance(source, EncodedImages) else source[view][step]
-        first_shape = first_shape or (*frame.shape[:2], 3)
-        if frame.dtype != np.uint8 or frame.shape != first_shape:
-            raise ValueError(f"expected uint8 {first_shape}, got {frame.dtype} {frame.shape}")
-        shape = images.stored_shape(frame.shape[0], frame.shape[1], image_size, conventions.resize)
-        if shape != frame.shape[:2]:
-            yield images.encode(images.rescale(torch.from_numpy(np.ascontiguousarray(frame))[None], shape)[0].numpy())
-        elif isinstance(source, EncodedImages) and not source.bgr and images.is_jpeg(source.encoded[view][step]):
-            yield source.encoded[view][step]
+        frame = source[view][step] if encoded is None else images.decode(encoded[step], padded=True)
+        if step == 0:
+            size = frame.shape[:2]
+        if frame.dtype != np.uint8 or frame.shape[:2] != size or (encoded is None and frame.shape[2:] != (3,)):
+            raise ValueError(f"expected uint8 {(*size, 3)}, got {frame.dtype} {frame.shape}")
+        shape = images.stored_shape(size[0], size[1], image_size, conventions.resize)
+        if shape == size and encoded is not None and not bgr and images.is_jpeg(encoded[step]):
+            yield encoded[step]
         else:
-            yield images.encode(frame)
+            pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"]))
+            yield images.encode(images.rescale(pixels[None], shape)[0].numpy(), bgr=bgr)
 
 
 def _problem(episode: Episode, conventions: Conventions) -> str | None:

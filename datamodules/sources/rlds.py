@@ -113,7 +113,7 @@ def _version_folder(source: UPath) -> UPath:
         name for name in names if any((source / name / x / INFO).exists() for x in names_in(source / name)[:9])
     ]
     if below:
-        raise InputError(f"{source} holds several datasets or versions. Convert one at a time: {', '.join(below)}.")
+        raise InputError(f"{source} is above the dataset. Give one of the folders in it: {', '.join(below)}.")
     raise InputError(f"{source} is not an RLDS dataset: there is no {INFO} in it, or it cannot be reached.")
 
 

@@ -19,6 +19,10 @@ def _task(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _names(text: str) -> list[str]:
+    return re.findall(r"[\w.-]+", text)
+
+
 def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("source", help="a folder, a URL, or the name of a public dataset")
     parser.add_argument("--out", required=True, metavar="SHARDS", help="a folder or an object-storage URL")
@@ -26,7 +30,9 @@ def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to keep (default: all)")
     parser.add_argument("--image-size", type=int, default=224, metavar="PIXELS", help="the longest side (default: 224)")
     parser.add_argument("--drop-faulty", action="store_true", help="leave out and count missing or damaged episodes")
-    parser.add_argument("--task", type=_task, metavar="I/N", help="do only part I of N, as one job of a SLURM array")
+    parser.add_argument(
+        "--task", type=_task, metavar="I/N", help="do only part I of N, from 0, as one job of a SLURM array"
+    )
     add_executor_options(parser)
     options = parser.parse_args(arguments)
     from datamodules.conversion import convert
@@ -41,7 +47,9 @@ def describe(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--config", action="append", metavar="NAME|FILE", help="plan the mixture and the passes of this training config"
     )
-    parser.add_argument("--datasets", nargs="+", metavar="NAME", help="the datasets of the mixture to use")
+    parser.add_argument(
+        "--data.datasets", dest="datasets", type=_names, metavar="[A,B]", help="use only these of the mixture"
+    )
     options = parser.parse_args(arguments)
     from dtp.inspection.describe import describe
 

@@ -11,8 +11,11 @@ def fit(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 
 def validate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    from dtp.policy.folders import RUN
     from dtp.training.commands import Job
 
+    if arguments and not arguments[0].startswith("-"):
+        arguments = [f"--config={RUN.open(arguments[0], unfinished=True).path / 'config.yaml'}", *arguments[1:]]
     Job("validate", arguments).validate()
 
 

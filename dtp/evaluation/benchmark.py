@@ -1,14 +1,18 @@
 """What the runner needs of a benchmark. Implement these two classes to evaluate in a simulator of your own."""
 
+import hashlib
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from datamodules.conventions import Conventions
+from datamodules.errors import require_positive
 from datamodules.images import Frame
 
 
@@ -20,6 +24,9 @@ class Task:
     max_steps: int
     details: Mapping[str, Any] = field(default_factory=dict)
     """Plain data that goes into the results."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_steps")
 
 
 class Simulator(ABC):
@@ -72,5 +79,8 @@ class Benchmark(ABC):
     def simulator(self) -> Simulator: ...
 
     def version(self) -> str:
-        """Results record this, and a replay under another version is checked rather than trusted."""
-        return ""
+        """Results and shards of another version are not continued. By default, a hash of this class's source file."""
+        source = Path(getattr(inspect.getmodule(self), "__file__", None) or "")
+        return (
+            f"{source.name} {hashlib.sha256(source.read_bytes()).hexdigest()[:12]}" if source.is_file() else "unknown"
+        )

@@ -8,12 +8,13 @@ import numpy as np
 
 from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, Episode
-from datamodules.errors import InputError, unknown
+from datamodules.errors import require_at_least, unknown
 from datamodules.executor import Executor
 from datamodules.shards.build import ShardJob, build_shards
 from datamodules.shards.reader import Shards
 from datamodules.storage import Location
 from dtp.evaluation.benchmark import Benchmark, Simulator, Task
+from dtp.evaluation.checked import CheckedSimulator
 from dtp.evaluation.registry import describe_benchmark, find_benchmark, require_expert
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,8 @@ def collect(
     """
     benchmark = find_benchmark(benchmark)
     require_expert(benchmark)
-    if episodes < 1 or seed < 0 or not 0 <= noise < np.inf:
-        raise InputError(
-            f"episodes must be at least 1, and seed and noise at least 0; got {episodes}, {seed} and {noise}."
-        )
+    require_at_least(1, episodes=episodes)
+    require_at_least(0, seed=seed, noise=noise)
     offered = benchmark.conventions.cameras
     for camera in cameras or ():
         if camera not in offered:
@@ -73,7 +72,7 @@ class _Recorder:
     image_size: int
 
     def __call__(self, numbers: range) -> Iterator[Episode | Dropped]:
-        simulator = self.benchmark.simulator()
+        simulator = CheckedSimulator(self.benchmark)
         for number in numbers:
             random = np.random.default_rng([self.seed, FIRST_EPISODE + number, 1])
             for task in simulator.reset(self.seed, FIRST_EPISODE + number):

@@ -23,7 +23,7 @@ def find_benchmark(benchmark: Benchmark | str, settings: Mapping[str, Any] | Non
     try:
         kind = pkgutil.resolve_name(BUILT_IN.get(benchmark, benchmark))
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"The benchmark {benchmark} cannot be imported: {error}") from None
+        raise InputError(f"The benchmark {benchmark} cannot be imported: {error}. Name it as module.Class.") from None
     if not (isinstance(kind, type) and issubclass(kind, Benchmark)):
         raise InputError(f"{benchmark} is not a subclass of dtp.evaluation.Benchmark.")
     names: list[str] = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import InputError, unknown
+from datamodules.errors import InputError, require_at_least, unknown
 from datamodules.folder import Folder, FolderKind
 from datamodules.images import Frames
 from datamodules.storage import Location, locate_on_disk, write_bytes
@@ -170,6 +170,7 @@ class Results:
 
     def frames(self, episode: int, camera: str | None = None, size: int = 224) -> Frames:
         """The episode as pictures, by default from the benchmark's first camera."""
+        require_at_least(1, size=size)
         cameras = self.benchmark.conventions.cameras
         if (camera := camera or next(iter(cameras))) not in cameras:
             raise unknown("camera", camera, cameras)

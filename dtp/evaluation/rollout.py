@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from datamodules.window import Window
-from dtp.evaluation.benchmark import Simulator
+from dtp.evaluation.checked import CheckedSimulator
 
 
 class Needs(NamedTuple):
@@ -49,12 +49,12 @@ class Rollout:
 
 
 def roll_out(
-    simulator: Simulator, seed: int, episode: int, needs: Needs | None
+    simulator: CheckedSimulator, seed: int, episode: int, needs: Needs | None
 ) -> Generator[Request, np.ndarray | None, Rollout]:
     """Yields a request whenever it is out of actions, and is sent the next chunk. Without `needs` the expert acts."""
     tasks = simulator.reset(seed, episode)
     actions: list[np.ndarray] = []
-    states, tried = [np.array(simulator.world_state())], []
+    states, tried = [simulator.world_state()], []
     for number, task in enumerate(tasks):
         simulator.begin(task)
         solved, steps, unseen = False, 0, []
@@ -64,17 +64,14 @@ def roll_out(
         while not solved and steps < task.max_steps:
             # A frame is rendered only if it will be in the window when the chunk runs out.
             if needs is not None and len(chunk) < needs.window.frames:
-                images = {
-                    camera: np.array(simulator.render(camera, needs.window.image_size))
-                    for camera in needs.window.cameras
-                }
-                unseen.append(Observation(images, np.array(simulator.robot_state())))
+                images = {camera: simulator.render(camera, needs.window.image_size) for camera in needs.window.cameras}
+                unseen.append(Observation(images, simulator.robot_state()))
             if needs is not None and not chunk:
                 planned = yield Request(episode, number, task.instruction, steps == 0, unseen)
                 chunk, unseen = list(np.asarray(planned)[: needs.execute]), []
             actions.append(np.array(chunk.pop(0) if needs else simulator.expert_action(), np.float64))
-            solved = bool(simulator.step(actions[-1].copy()))
-            states.append(np.array(simulator.world_state()))
+            solved = simulator.step(actions[-1])
+            states.append(simulator.world_state())
             steps += 1
         tried.append(asdict(task) | {"success": solved, "steps": steps})
         if not solved:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamodules.errors import InputError, unknown
-from datamodules.executor import Executor, available_cores
+from datamodules.errors import InputError, require_at_least, unknown
+from datamodules.executor import available_cores
 from datamodules.folder import read_manifest
 from datamodules.order import mix
 from datamodules.storage import Location, locate, locate_on_disk
@@ -51,11 +51,8 @@ def evaluate(
     if batch_size is None:
         earlier = read_manifest(locate(path))
         batch_size = (earlier and earlier.settings.get("batch_size")) or min(count, BATCH_SIZE)
-    if count < 1 or batch_size < 1 or seed < 0:
-        raise InputError(
-            f"episodes and batch size must be at least 1, and seed at least 0; got {count}, {batch_size} and {seed}."
-        )
-    workers = Executor(workers=workers).workers
+    require_at_least(1, episodes=count, batch_size=batch_size, workers=workers)
+    require_at_least(0, seed=seed)
     loaded = _load(benchmark, policy, loading)
     settings = {
         "benchmark": describe_benchmark(benchmark),
@@ -72,6 +69,8 @@ def evaluate(
                 f"Ask for at least {max(stored) + 1}, or use another folder."
             )
         remaining = sorted(set(range(count)) - set(stored))
+        if stored:
+            log.info("Episodes already played, and kept: %d of %d.", len(stored), count)
         if remaining:
             how = (
                 {"source": loaded.saved.source, "step": loaded.saved.step, "device": str(loaded.device)}

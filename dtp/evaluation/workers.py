@@ -17,6 +17,7 @@ from loky.backend import get_context
 from datamodules.errors import InputError
 from datamodules.executor import ONE_THREAD, die_with_parent
 from dtp.evaluation.benchmark import Benchmark
+from dtp.evaluation.checked import CheckedSimulator
 from dtp.evaluation.rollout import Needs, Request, Rollout, roll_out
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ def _serve(pipe: Connection, job: bytes, queues: Mapping[int, list[int]], parent
 def _play(
     pipe: Connection, benchmark: Benchmark, seed: int, needs: Needs | None, queues: dict[int, deque[int]]
 ) -> None:
-    simulators = {row: benchmark.simulator() for row in queues}
+    simulators = {row: CheckedSimulator(benchmark) for row in queues}
     playing: dict[int, Generator[Request, np.ndarray | None, Rollout]] = {}
     chunks: dict[int, np.ndarray | None] = dict.fromkeys(queues)
     while True:

@@ -28,16 +28,22 @@ def write_contact_sheet(mixture: Mixture, out: Location) -> None:
     draw, top = ImageDraw.Draw(sheet), 0
     for name, shards in mixture.datasets.items():
         conventions, segments = shards.conventions, shards.catalogue.segments
-        draw.text((_GAP, top + 2), f"{name}: {', '.join(conventions.all_views)}", "black", ImageFont.load_default(15))
+        draw.text((_GAP, top + 2), name, "black", ImageFont.load_default(15))
         bottom = top + _TITLE + len(conventions.all_views) * (SIZE + _GAP)
         for column, segment in enumerate(segments[np.unique(np.linspace(0, len(segments) - 1, COLUMNS).astype(int))]):
             left, shard = _GAP + column * (SIZE + _GAP), int(segment["shard"])
             row = int(segment["first_row"] + (segment["start"] + segment["stop"]) // 2)
             rows = shards.read_rows(shard, row, row + 1)
-            for view in np.flatnonzero(rows["size"][0]).tolist():
+            for view, label in enumerate(conventions.all_views):
+                corner = left, top + _TITLE + view * (SIZE + _GAP)
+                if not rows["size"][0, view]:
+                    draw.text(corner, f"no {label}", "grey", ImageFont.load_default(11))
+                    continue
                 frame = torch.from_numpy(decode(shards.read_frames(shard, rows, view)[0]))
                 square = make_square(frame[None], SIZE, conventions.resize)[0].numpy()
-                sheet.paste(Image.fromarray(square), (left, top + _TITLE + view * (SIZE + _GAP)))
+                sheet.paste(Image.fromarray(square), corner)
+                if column == 0:
+                    draw.text(corner, label, "white", ImageFont.load_default(11), stroke_width=1, stroke_fill="black")
             caption = textwrap.fill(
                 shards.catalogue.instruction(segment["instruction"]), 26, max_lines=2, placeholder="..."
             )

@@ -12,7 +12,7 @@ from datamodules.shards.reader import Shards, finished_shards
 from datamodules.storage import Location, is_local, locate
 from datamodules.text import table
 from dtp.evaluation.results import RESULTS, load_results
-from dtp.policy.folders import LAST, POLICY, RUN
+from dtp.policy.folders import POLICY, RUN
 
 OUTLIER = 10
 """An action this far out, where the 1st and 99th percentiles are at 1, is reported."""
@@ -46,7 +46,7 @@ def describe(
     unfinished = {
         name: len(finished_shards(folder.path)) for name, folder in folders.items() if not folder.manifest.complete
     }
-    notes = [f"{folders[name].path} is unfinished: {count} shards are written." for name, count in unfinished.items()]
+    notes = [f"{folders[name].path} is unfinished. Shards written: {count}." for name, count in unfinished.items()]
     facts: dict[str, Any] = {"kind": kind, "complete": not unfinished, "unfinished": unfinished, "datasets": {}}
     if len(unfinished) == len(folders):
         return Description(facts, "\n".join(notes))
@@ -161,7 +161,7 @@ def _run(location: Location) -> Description:
         f"from {origin['given'] if origin else 'scratch'}",
         f"Checkpoints: {', '.join(checkpoints) or 'none yet'}",
     ]
-    if LAST in checkpoints:
+    if any(name.startswith("checkpoints/step-") for name in checkpoints):
         policy = _policy(location)
         facts["policy"] = policy.facts
         lines.append(policy.text)

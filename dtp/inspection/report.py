@@ -11,6 +11,7 @@ import jinja2
 
 from datamodules.errors import InputError
 from datamodules.executor import Executor
+from datamodules.folder import differences
 from datamodules.storage import Location, locate_on_disk, write_bytes
 from dtp.evaluation.results import Results, load_results
 from dtp.inspection.clips import clip
@@ -48,7 +49,11 @@ def report(*locations: Location, out: Location, trust: bool = False, workers: in
     environment.filters["percent"] = "{:.1%}".format
     template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
     tasks = sorted({task for results in everything for task in results.task_scores})
-    page = template.render(benchmark=names[0], everything=everything, shown=shown, clips=clips, tasks=tasks)
+    starts = [{key: results.settings[key] for key in ("benchmark", "seed")} for results in everything]
+    unlike = sorted({line.partition(":")[0] for other in starts[1:] for line in differences(starts[0], other)})
+    page = template.render(
+        benchmark=names[0], everything=everything, shown=shown, clips=clips, tasks=tasks, unlike=unlike
+    )
     write_bytes(path, page.encode())
     log.info("Wrote %s", path)
 

@@ -1,5 +1,7 @@
 """The files of a policy folder and of a run."""
 
+from pathlib import Path
+
 from datamodules.folder import FolderKind
 
 WEIGHTS = "weights.safetensors"
@@ -14,3 +16,8 @@ RUN = FolderKind(
     files=("checkpoints", "milestones", "config.yaml", "metrics.csv"),
     work="*/*.ckpt",
 )
+
+
+def last_checkpoint(run: Path) -> Path | None:
+    """`last.ckpt`, or the newest checkpoint if a copy dropped that link or its target was deleted."""
+    return run / LAST if (run / LAST).exists() else max(run.glob("checkpoints/step-*.ckpt"), default=None)

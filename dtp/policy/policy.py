@@ -202,7 +202,9 @@ class Policy:
             seeds = seed if isinstance(seed, Sequence | np.ndarray) else range(seed, seed + count)
             self._memories = [self.begin(each) for each in seeds]
         if len(self._memories) != count:
-            raise InputError(f"The policy is acting for {len(self._memories)} robots, and got {count}. Call reset().")
+            raise InputError(
+                f"The policy is acting for a batch of {len(self._memories)}, and got {count}. Call reset()."
+            )
         return self._memories
 
 

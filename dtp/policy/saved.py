@@ -26,7 +26,7 @@ from datamodules.storage import Location, atomic_path, locate, locate_on_disk
 from datamodules.window import Window
 from dtp.model import Network, NetworkConfig
 from dtp.model.pretrained import load_exactly
-from dtp.policy.folders import BEST, LAST, POLICY, RUN, WEIGHTS
+from dtp.policy.folders import BEST, POLICY, RUN, WEIGHTS, last_checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +73,9 @@ class SavedPolicy:
         manifest = read_manifest(locate(path))
         if manifest is not None and manifest.kind == RUN.name:
             RUN.open(path, unfinished=True)
-            if not (path / LAST).exists():
+            if (last := last_checkpoint(path)) is None:
                 raise InputError(f"The run {path} has no checkpoint yet.")
-            return cls.read(path / (BEST if (path / BEST).exists() else LAST))
+            return cls.read(path / BEST if (path / BEST).exists() else last)
         settings = POLICY.open(path).manifest.settings
         try:
             weights = load_file(path / WEIGHTS)
@@ -117,6 +117,9 @@ class SavedPolicy:
 
     def write(self, out: Location) -> None:
         path = locate_on_disk(out, "A policy")
+        held = read_manifest(locate(path))
+        if held and held.kind == POLICY.name and held.complete and held.settings.get("digest") != self.digest:
+            raise InputError(f"{path} already holds another policy. Export to a new folder, or delete that one first.")
         with POLICY.claim(path, {"digest": self.digest, "step": self.step, "spec": self.spec.plain()}) as folder:
             with atomic_path(path / WEIGHTS) as temporary:
                 save_file({name: tensor.contiguous() for name, tensor in self.weights.items()}, temporary)

@@ -66,12 +66,14 @@ class Checkpoints(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        stopping = trainer.strategy.reduce_boolean_decision(bool(self._signal), all=False)
+        stopping = self._signal
+        if trainer.world_size > 1:  # All must stop at the same step, whichever was signalled.
+            stopping = int(trainer.strategy.reduce(torch.tensor(stopping, device=module.device), reduce_op="max"))
         if stopping or trainer.global_step % self._config.every == 0 or self._is_milestone(trainer):
             self._save(trainer, module)
         if stopping:
             log.info("Stopped by a signal at step %d. The same command continues the run.", trainer.global_step)
-            raise SystemExit(128 + (self._signal or signal.SIGTERM))
+            raise SystemExit(128 + stopping)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer, module)

@@ -17,12 +17,12 @@ from pytorch_lightning.utilities import rank_zero_only
 from datamodules.datamodule import ShardDataModule
 from datamodules.errors import InputError
 from datamodules.folder import Folder, differences
-from datamodules.storage import locate_on_disk, write_bytes
+from datamodules.storage import locate, locate_on_disk, write_bytes
 from datamodules.text import table
 from dtp.model.pretrained import load_exactly
 from dtp.model.tokens import MAX_TOKENS, token_ids
-from dtp.policy.folders import LAST, RUN
-from dtp.policy.saved import SavedPolicy
+from dtp.policy.folders import LAST, RUN, last_checkpoint
+from dtp.policy.saved import SavedPolicy, read_torch_file
 from dtp.training.checkpoints import Checkpoints
 from dtp.training.config import TrainingConfig
 from dtp.training.loggers import continue_in_wandb, run_loggers
@@ -41,6 +41,16 @@ def fit(*configs: str | os.PathLike[str], overrides: Mapping[str, object] | None
     for key, value in (overrides or {}).items():
         arguments.append(f"--{key}={value if isinstance(value, str | os.PathLike) else json.dumps(value)}")
     return Job("fit", arguments).fit()
+
+
+def _resume_from(run: Path) -> SavedPolicy | None:
+    if (last := last_checkpoint(run)) is None:
+        return None
+    try:
+        checkpoint = read_torch_file(last)
+    except InputError as error:
+        raise InputError(f"{error}\nTo continue from the checkpoint before it, delete {last.resolve()}") from None
+    return SavedPolicy.from_checkpoint(checkpoint, last)
 
 
 class Job:
@@ -73,7 +83,7 @@ class Job:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(self._options.threads or torch.get_num_threads())
             folder = stack.enter_context(RUN.claim(run, self._identity())) if self._leads else None
-            last = SavedPolicy.read(run / LAST) if (run / LAST).exists() else None
+            last = _resume_from(run)
             if last is not None and folder is not None:
                 self._require_same_origin(folder)
             start = last or self._origin()
@@ -118,9 +128,10 @@ class Job:
     def validate(self) -> dict[str, dict[str, float]]:
         """Scores `--ckpt_path`, or else the run's last checkpoint, or else `--init_from`, with its own statistics."""
         run = self._trainer_options["default_root_dir"] and self._run_folder()
-        source = self._options.ckpt_path or (run / LAST if run and (run / LAST).exists() else self._options.init_from)
+        source = self._options.ckpt_path or (run and last_checkpoint(run)) or self._options.init_from
         if not source:
-            raise InputError("There is nothing to validate. Give a run as --trainer.default_root_dir, or --ckpt_path.")
+            where = f"{run} has no checkpoint" if run else "There is nothing to validate"
+            raise InputError(f"{where}. Give a run, as in `dtp validate runs/a`, or --ckpt_path.")
         saved = SavedPolicy.read(source)
         self.data.embodiments.update(
             {name: own for name, own in saved.spec.embodiments.items() if name in self.data.embodiments}
@@ -238,5 +249,6 @@ class Job:
         else:
             folder.update(complete=False)
         config = self._cli.config.clone()
+        config.data.root = str(locate(self.data.root))
         config.ckpt_path = None  # Used once. `dtp validate` on this config must score this run, not its origin.
         write_bytes(folder.path / "config.yaml", self._cli.parser.dump(config, skip_unset=False).encode())

@@ -14,6 +14,7 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from datamodules.datamodule import ShardDataModule
 from datamodules.errors import InputError, suggest, unknown
+from datamodules.folder import MANIFEST
 from dtp.configs import find_config, presets
 from dtp.model.config import BUILT_IN, REPLACEABLE
 from dtp.training.checkpoints import CheckpointConfig
@@ -39,7 +40,12 @@ def _configs_first(arguments: Sequence[str]) -> list[str]:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     finder.add_argument("-c", "--config", action="append", default=[])
     found, overrides = finder.parse_known_args(arguments)
-    return [*(f"--config={find_config(name)}" for name in found.config), *overrides]
+    configs = []
+    for path in map(find_config, found.config):
+        configs.append(f"--config={path}")
+        if path.name == "config.yaml" and path.with_name(MANIFEST).is_file():
+            configs.append(f"--trainer.default_root_dir={path.parent}")  # The run may have been moved or copied.
+    return [*configs, *overrides]
 
 
 class _Parser(LightningArgumentParser):

@@ -34,8 +34,7 @@ def step_is_over(trainer: Trainer, batch_idx: int) -> bool:
 def diverged(trainer: Trainer, what: str) -> InputError:
     return InputError(
         f"Training stopped at step {trainer.global_step}: {what} no longer finite. No checkpoint was overwritten. "
-        "Try a lower --model.optimizer.lr or --trainer.gradient_clip_val 1, in a new run with --ckpt_path at an "
-        "earlier checkpoint."
+        "Try a lower --model.optimizer.lr in a new folder; --ckpt_path can start it from a checkpoint of this run."
     )
 
 

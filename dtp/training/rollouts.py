@@ -1,5 +1,6 @@
 """Closed-loop episodes during training, and the choice of the best checkpoint by their success."""
 
+import gc
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,7 @@ class Rollouts(Callback):
             return
         self._monitor.flush(trainer)
         rate = self._score(trainer, module) if trainer.is_global_zero else 0.0
+        gc.collect()  # The policy's caches refer back to it, and it holds a copy of the weights on the device.
         publish(trainer, {"rollouts/success_rate": trainer.strategy.broadcast(rate)})
         self._monitor.skip_time()
 

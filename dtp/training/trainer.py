@@ -13,6 +13,7 @@ from pytorch_lightning.loggers import Logger
 
 from datamodules.datamodule import ShardDataModule
 from datamodules.errors import InputError
+from datamodules.executor import die_with_parent
 from dtp.training.checkpoints import AtomicCheckpointIO
 
 _NOT_APPLICABLE = (
@@ -21,6 +22,7 @@ _NOT_APPLICABLE = (
     r"module\(s\) in eval mode",
     "Total length of",
     "LeafSpec",
+    "`srun` command is available",
 )
 
 
@@ -37,9 +39,13 @@ def make_trainer(
         )
     if options["log_every_n_steps"] < 1:
         raise InputError("trainer.log_every_n_steps must be at least 1.")
+    if str(options["precision"]) not in ("None", "32", "32-true", "bf16-mixed", "16-mixed"):
+        raise InputError(f"trainer.precision must be 32-true, bf16-mixed or 16-mixed, got {options['precision']}.")
     if options["use_distributed_sampler"]:
         raise InputError("The data module splits batches among processes itself. Leave use_distributed_sampler false.")
 
+    if "TORCHELASTIC_RUN_ID" in os.environ or os.environ.get("LOCAL_RANK", "0") != "0":
+        die_with_parent()  # After `kill -9` of a launcher, its ranks would otherwise keep their GPUs.
     options = {**options, **_layout_from_launcher(options)}
     if torch.cuda.is_available() and options["accelerator"] != "cpu":
         torch.set_float32_matmul_precision("high")

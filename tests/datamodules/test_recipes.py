@@ -1,3 +1,4 @@
+import io
 import json
 from pathlib import Path
 
@@ -5,14 +6,16 @@ import numpy as np
 import pytest
 import yaml
 from dtp.configs import find_config
+from PIL import Image
 from scipy.spatial.transform import Rotation
 from tensorflow_datasets.core import features
 
 from datamodules import InputError, convert, load_recipe, read_episodes
+from datamodules.images import decode
 from datamodules.recipes import transforms
 from datamodules.recipes.table import built_in_recipes
 from tests.conftest import fit, shared
-from tests.generated import flat_image, make_schema, random_episode, tensor, write_rlds
+from tests.generated import bridge_schema, flat_image, make_schema, random_episode, tensor, write_rlds
 
 EXPECTED = json.loads((Path(__file__).parents[1] / "data" / "synthetic_actions.json").read_text())
 WRAPPED = ("bridge_orig", "bridge_oxe", "nyu_franka_play_dataset_converted_externally_to_rlds")
@@ -112,6 +115,16 @@ def test_a_resized_copy_is_not_flipped_again_and_is_known_to_be_stretched(tmp_pa
     assert (frames.shape[1:3], frames[0, 0, 0].argmax(), shards.conventions.resize) == (stored, channel, resize)
 
 
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "L"])
+def test_any_kind_of_png_decodes_to_rgb(mode):
+    picture, stream = Image.fromarray(np.arange(60, dtype=np.uint8).reshape(4, 5, 3) * 4).convert(mode), io.BytesIO()
+    picture.save(stream, "PNG")
+
+    np.testing.assert_array_equal(decode(stream.getvalue()), np.array(picture.convert("RGB")))
+    with pytest.raises(ValueError, match="not a whole"):
+        decode(stream.getvalue()[:-25])
+
+
 def test_a_copy_of_unknown_colour_order_is_refused_with_a_recipe_that_works(tmp_path):
     source = hydra(tmp_path / "rlds", (100, 100))
     with pytest.raises(InputError, match="colours may have been corrected") as refusal:
@@ -197,6 +210,24 @@ def test_a_mistake_in_a_recipe_is_named(tmp_path, entry, message):
 
     with pytest.raises(InputError, match=message):
         load_recipe(tmp_path / "mine.yaml")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("action: [{key: action, apply: [difference], ahead: 1}]", "a gripper must run from 0"),
+        ("drop: [{reason: failed, key: success, equals: 'false'}]", r"reads success \(text\)"),
+        ("action: [{key: action, columns: [9]}]", r"columns \[9\] of action, which has 7"),
+    ],
+)
+def test_a_recipe_that_would_give_wrong_data_is_refused_before_any_work(tmp_path, changes, message):
+    schema = features.FeaturesDict({"steps": bridge_schema()["steps"], "success": np.bool_})
+    source = write_rlds(tmp_path / "rlds", schema, {"train": [[random_episode(schema, 9, 0)]]})
+    (tmp_path / "mine.yaml").write_text(f"mine: {{base: bridge_orig, {changes}}}")
+
+    with pytest.raises(InputError, match=message):
+        convert(source, tmp_path / "shards", recipe=tmp_path / "mine.yaml")
+    assert not (tmp_path / "shards").exists()
 
 
 def test_every_recipe_has_its_own_public_location_and_names():

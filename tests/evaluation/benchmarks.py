@@ -69,3 +69,17 @@ class LotterySimulator(Simulator):
 
     def robot_state(self):
         return np.zeros(8)
+
+
+@dataclass
+class Mistaken(Benchmark):
+    """The tabletop, with one method that gives a wrong answer."""
+
+    method: str
+    answer: object
+    conventions = Tabletop.conventions
+
+    def simulator(self):
+        simulator = Tabletop().simulator()
+        setattr(simulator, self.method, lambda *_: self.answer)
+        return simulator

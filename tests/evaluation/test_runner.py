@@ -10,12 +10,13 @@ import dtp
 from datamodules import InputError
 from datamodules.window import Window
 from dtp import Policy
+from dtp.evaluation.checked import CheckedSimulator
 from dtp.evaluation.results import Score
 from dtp.evaluation.rollout import Needs, roll_out
 from dtp.evaluation.runner import noise_seed
 from dtp.evaluation.tabletop import Tabletop
 from tests.conftest import command, fit, wait_for
-from tests.evaluation.benchmarks import Crashing, Lottery
+from tests.evaluation.benchmarks import Crashing, Lottery, Mistaken
 
 
 def trajectories(results):
@@ -56,7 +57,7 @@ def test_the_runner_equals_a_plain_loop_over_act(tabletop_run, tmp_path, execute
 
 
 def test_only_the_frames_that_a_chunk_needs_are_rendered():
-    simulator = Lottery().simulator()
+    simulator = CheckedSimulator(Lottery())
     playing = roll_out(simulator, 0, 0, Needs(Window(image_size=4), execute=5))
 
     requests = [playing.send(None), playing.send(np.zeros((6, 7)))]
@@ -65,7 +66,7 @@ def test_only_the_frames_that_a_chunk_needs_are_rendered():
         [0],
         [4, 5],
     ]
-    assert simulator.renders == 3
+    assert simulator._inner.renders == 3
 
 
 def test_a_killed_evaluation_continues_to_the_same_result(tabletop_run, tmp_path):
@@ -139,6 +140,33 @@ def test_a_policy_that_does_not_fit_is_refused_before_the_first_episode(run, tab
     with pytest.raises(InputError, match=r"(?s)action frame: the policy has base, the benchmark tool.*reads wrist"):
         evaluate(tabletop_run, tmp_path / "results", ToolFrame())
     assert not (tmp_path / "results").exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "answer", "message"),
+    [
+        ("step", (None, 0.0, False, {}), "step must return True or False"),
+        ("reset", [], "reset must return a list of one or more Tasks"),
+        ("world_state", {"x": 1}, "world_state must return a flat array"),
+        ("expert_action", [0.0], "expert_action must return 7 numbers"),
+        ("expert_action", [float("nan")] * 7, "(?s)crashed twice.*expert_action is not finite"),
+    ],
+)
+def test_a_mistake_in_a_simulator_is_named_and_never_scored(tmp_path, method, answer, message):
+    with pytest.raises(InputError, match=message):
+        dtp.evaluate(Mistaken(method, answer), "scripted", tmp_path, episodes=1)
+
+    assert not list(tmp_path.glob("episodes/*"))
+
+
+def test_results_are_not_continued_after_the_benchmark_was_edited(tabletop_run, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = shutil.copy(__file__.replace("test_runner", "benchmarks"), tmp_path / "edited.py")
+    evaluate(tabletop_run, tmp_path / "results", "edited.Lottery", episodes=1)
+    source.write_text(source.read_text().replace("max_steps=7", "max_steps=3"))
+
+    with pytest.raises(InputError, match=r"benchmark\.version: was"):
+        evaluate(tabletop_run, tmp_path / "results", "edited.Lottery", episodes=2)
 
 
 def test_more_episodes_extend_finished_results(tabletop_run, results, tmp_path):

@@ -168,7 +168,7 @@ print(json.dumps([action.tolist(), sorted({"pytorch_lightning", "tensorflow_data
 
 def test_export_never_replaces_other_weights_and_damage_is_noticed(run, tabletop_run, tmp_path):
     dtp.export(run, tmp_path)
-    with pytest.raises(InputError, match="digest: was"):
+    with pytest.raises(InputError, match="already holds another policy"):
         dtp.export(tabletop_run, tmp_path)
     weights = tmp_path / "weights.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"oops")

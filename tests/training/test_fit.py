@@ -48,7 +48,14 @@ def test_the_tiny_preset_fits_real_bridge_episodes(tmp_path):
 
 
 def test_training_learns_generated_episodes(shards, tmp_path):
-    fit(shards, tmp_path, trainer__max_steps=300, model__optimizer__decay_steps=300, data__validation_split="training")
+    fit(
+        shards,
+        tmp_path,
+        trainer__max_steps=400,
+        model__optimizer__decay_steps=400,
+        data__clip_windows=1,
+        data__validation_split="training",
+    )
 
     assert logged(tmp_path, "val/action_error")[-1][1] < 0.6 * logged(tmp_path, "val/mean_action_error")[-1][1]
 
@@ -70,17 +77,20 @@ def test_a_run_logs_to_csv_and_tensorboard_and_validate_agrees(run):
     ]
 
 
-def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit_logs_included(shards, tmp_path):
+def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit_logs_included(shards, tmp_path, caplog):
     options = NOISY | {"checkpoints__every": 4, "trainer__val_check_interval": 3, "trainer__accumulate_grad_batches": 2}
     whole = fit(shards, tmp_path / "whole", trainer__max_steps=10, **options)
     resumed = fit(shards, tmp_path / "resumed", trainer__max_steps=7, **options)
-    last = resumed / "checkpoints" / "last.ckpt"  # As if killed after logging step 7, before saving it.
+    last = resumed / "checkpoints" / "last.ckpt"
+    last.resolve().write_bytes(b"damaged")
+    with pytest.raises(InputError, match=r"delete .*step-00000007\.ckpt"):
+        fit(shards, resumed, **options)
     last.resolve().unlink()
-    last.unlink()
-    last.symlink_to("step-00000004.ckpt")
+    caplog.set_level(logging.INFO, "dtp")
 
     fit(shutil.copytree(shards, tmp_path / "moved"), resumed, trainer__max_steps=10, data__workers=1, **options)
 
+    assert "Continuing from step 4" in caplog.text
     assert digest(resumed) == digest(whole)
     assert [step for step, _ in logged(whole, "val/loss")] == [3, 6, 9, 10]
     for name in ("train/loss", "val/action_error"):
@@ -131,6 +141,14 @@ def test_a_change_that_would_alter_the_result_is_refused_by_name(shards, run, ta
     with pytest.raises(InputError, match="began from scratch"):
         fit(shards, copy, init_from=tabletop_run)
     assert digest(fit(shards, copy)) == digest(run)
+
+
+def test_a_copied_runs_config_acts_on_the_copy(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy", symlinks=True)
+
+    dtp.fit(copy / "config.yaml", overrides={"trainer.max_steps": 9})
+
+    assert (SavedPolicy.read(run).step, SavedPolicy.read(copy).step) == (8, 9)
 
 
 def test_a_branch_keeps_the_optimiser_and_the_position_and_follows_its_own_config(shards, tmp_path):
