@@ -13,7 +13,7 @@ from tensorflow_datasets.core import features
 
 from datamodules.executor import available_cores
 from datamodules.text import table
-from tests.generated import encode_image, make_schema, random_episode, tensor, write_rlds
+from tests.generated import encode_image, make_schema, photo, random_episode, tensor, write_rlds
 
 
 def use_one_core() -> None:
@@ -43,14 +43,6 @@ def median_seconds(calls: Mapping[str, Callable[[], object]], repeats: int, warm
     """The calls take turns, so that a change in the machine's load falls on all alike."""
     rounds = [{name: seconds(call) for name, call in calls.items()} for _ in range(warmup + repeats)]
     return {name: statistics.median(each[name] for each in rounds[warmup:]) for name in calls}
-
-
-def photo(shape: tuple[int, int], seed: int) -> np.ndarray:
-    """Noise with the spectrum of a photograph: about 21 kB at 256 x 256, like a Bridge frame."""
-    frequency = np.hypot(np.fft.fftfreq(shape[0])[:, None], np.fft.rfftfreq(shape[1])) + 0.004
-    fields = np.fft.irfft2(np.fft.rfft2(np.random.default_rng(seed).normal(size=(3, *shape))) / frequency**1.9, shape)
-    fields = (fields - fields.mean((1, 2), keepdims=True)) / fields.std()
-    return (128 + 45 * fields[0, ..., None] + 10 * fields.transpose(1, 2, 0)).clip(0, 255).astype(np.uint8)
 
 
 RECIPE = """

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from benchmarks.authors import authors_network
-from benchmarks.common import median_seconds, photo, print_table
+from benchmarks.common import median_seconds, print_table
 from dtp import Policy
 from dtp.model import ClipText
 from dtp.policy.dita import import_dita
+from tests.generated import photo
 
 INSTRUCTION = "open the drawer"
 

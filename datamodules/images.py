@@ -24,13 +24,10 @@ def is_jpeg(data: bytes) -> bool:
     return data[:2] == b"\xff\xd8"
 
 
-def decode(data: bytes, *, padded: bool = False) -> Frame:
-    """Raises ValueError if the bytes are not a whole image.
-
-    With `padded`, a JPEG gets an unused fourth channel, which makes `rescale` nearly three times as fast.
-    """
+def decode(data: bytes) -> Frame:
+    """Raises ValueError if the bytes are not a whole image."""
     if is_jpeg(data):
-        return np.asarray(simplejpeg.decode_jpeg(data, "RGBX" if padded else "RGB"))
+        return np.asarray(simplejpeg.decode_jpeg(data, "RGB"))
     try:
         pixels = np.atleast_3d(imagecodecs.png_decode(data))
     except (ValueError, imagecodecs.PngError) as error:

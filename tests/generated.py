@@ -30,6 +30,14 @@ def flat_image(shape, colour, kind="JPEG"):
     return encode_image(np.full((*shape[:2], 3), colour, np.uint8), kind)
 
 
+def photo(shape, seed):
+    """Noise with the spectrum of a photograph: about 21 kB at 256 x 256, like a Bridge frame."""
+    frequency = np.hypot(np.fft.fftfreq(shape[0])[:, None], np.fft.rfftfreq(shape[1])) + 0.004
+    fields = np.fft.irfft2(np.fft.rfft2(np.random.default_rng(seed).normal(size=(3, *shape))) / frequency**1.9, shape)
+    fields = (fields - fields.mean((1, 2), keepdims=True)) / fields.std()
+    return (128 + 45 * fields[0, ..., None] + 10 * fields.transpose(1, 2, 0)).clip(0, 255).astype(np.uint8)
+
+
 def nest(flat):
     tree = {}
     for key, value in flat.items():

@@ -2,19 +2,18 @@
 
 import tarfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import BinaryIO
 
 import numpy as np
-import torch
 import webdataset
 from upath import UPath
 
-from datamodules import images
 from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
 from datamodules.errors import InputError
+from datamodules.shards.frames import UnusableFrame, stored_frames
 from datamodules.shards.index import IndexBuilder
 from datamodules.shards.layout import Sample, pack, receipt_name, rows_name, sample_key, tar_name
 from datamodules.storage import atomic_write, write_bytes
@@ -67,32 +66,14 @@ def write_shard(
 def _encode(episode: Episode, conventions: Conventions, image_size: int) -> Sample | Faulty:
     if problem := _problem(episode, conventions):
         return Faulty("invalid values", f"{episode.name}: {problem}")
-    jpegs: dict[str, list[bytes]] = {view: [] for view in conventions.all_views if view in episode.images}
-    for view, stored in jpegs.items():
-        try:
-            for frame in _stored_frames(episode, view, conventions, image_size):
-                stored.append(frame)
-        except ValueError as error:
-            return Faulty("undecodable image", f"{episode.name}: frame {len(stored)} of {view} is unusable: {error}")
+    jpegs = {}
+    for view in conventions.all_views:
+        if view in episode.images:
+            try:
+                jpegs[view] = stored_frames(episode.images, view, image_size, conventions.resize)
+            except UnusableFrame as error:
+                return Faulty("undecodable image", f"{episode.name}: frame {error.step} of {view} is unusable: {error}")
     return pack(episode, jpegs)
-
-
-def _stored_frames(episode: Episode, view: str, conventions: Conventions, image_size: int) -> Iterator[bytes]:
-    """One at a time, since a long episode's raw frames can fill the memory. A JPEG that fits is kept as it is."""
-    source = episode.images
-    encoded, bgr = (source.encoded[view], source.bgr) if isinstance(source, EncodedImages) else (None, False)
-    for step in range(len(episode)):
-        frame = source[view][step] if encoded is None else images.decode(encoded[step], padded=True)
-        if step == 0:
-            size = frame.shape[:2]
-        if frame.dtype != np.uint8 or frame.shape[:2] != size or (encoded is None and frame.shape[2:] != (3,)):
-            raise ValueError(f"expected uint8 {(*size, 3)}, got {frame.dtype} {frame.shape}")
-        shape = images.stored_shape(size[0], size[1], image_size, conventions.resize)
-        if shape == size and encoded is not None and not bgr and images.is_jpeg(encoded[step]):
-            yield encoded[step]
-        else:
-            pixels = torch.from_numpy(np.require(frame, requirements=["C", "W"]))
-            yield images.encode(images.rescale(pixels[None], shape)[0].numpy(), bgr=bgr)
 
 
 def _problem(episode: Episode, conventions: Conventions) -> str | None:

@@ -8,15 +8,28 @@ import tarfile
 import numpy as np
 import psutil
 import pytest
+import torch
 import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import InputError, ShardDataModule, convert, read_episodes
+from datamodules.episode import EncodedImages
+from datamodules.images import decode, make_square
+from datamodules.shards.frames import stored_frames
 from datamodules.shards.reader import Shards
 from datamodules.sources.tfrecord import DamagedRecord, read_records
 from tests.conftest import command, files_in, run_command, shared, wait_for
-from tests.generated import bridge_schema, flat_image, frame_record, random_episode, write_bridge, write_rlds
+from tests.generated import (
+    bridge_schema,
+    encode_image,
+    flat_image,
+    frame_record,
+    photo,
+    random_episode,
+    write_bridge,
+    write_rlds,
+)
 
 
 @pytest.fixture
@@ -77,6 +90,21 @@ def test_a_jpeg_that_fits_is_stored_untouched_and_a_larger_one_is_shrunk(tmp_pat
     with tarfile.open(tmp_path / "same" / "train-00000.tar") as tar:
         assert tar.extractfile("train-00000-000000.primary.000000.jpg").read() == jpeg
     assert next(read_episodes(tmp_path / "smaller")).images["primary"].shape == (1, 20, 20, 3)
+
+
+@pytest.mark.parametrize(
+    ("size", "kind"), [((256, 256), "JPEG"), ((512, 640), "JPEG"), ((451, 641), "JPEG"), ((480, 640), "PNG")]
+)
+def test_stored_frames_are_what_a_policy_makes_of_the_originals(size, kind):
+    encoded = [encode_image(photo(size, seed), kind) for seed in range(9)]
+
+    stored = stored_frames(EncodedImages({"primary": encoded}), "primary", 224, "pad")
+
+    trained, acted = (
+        make_square(torch.from_numpy(np.stack([decode(data) for data in each])), 224, "pad")
+        for each in (stored, encoded)
+    )
+    assert (trained.float() - acted).abs().mean((1, 2, 3)).max() < 1.5
 
 
 def test_episodes_are_dropped_held_out_and_relabelled_as_documented(tmp_path):

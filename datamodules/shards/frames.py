@@ -1,0 +1,64 @@
+"""From a source's frames to the JPEGs that shards store. Nearly all of a conversion's time is spent here."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import simplejpeg
+import torch
+
+from datamodules import images
+from datamodules.conventions import Resize
+from datamodules.episode import EncodedImages
+
+AT_ONCE = 8
+"""Frames resized in one call: enough to hide the call's cost, and few enough to stay in the cache."""
+
+
+class UnusableFrame(ValueError):
+    def __init__(self, step: int, cause: ValueError) -> None:
+        super().__init__(str(cause))
+        self.step = step
+
+
+def stored_frames(source: Mapping[str, images.Frames], view: str, image_size: int, resize: Resize) -> list[bytes]:
+    """JPEGs that already fit are checked, and kept as they are."""
+    frames: Sequence[bytes] | np.ndarray = source.encoded[view] if isinstance(source, EncodedImages) else source[view]
+    bgr = isinstance(source, EncodedImages) and source.bgr
+    stored, waiting, step = [], [], 0
+    try:
+        size = _size(frames[0])
+        shape = images.stored_shape(*size, image_size, resize)
+        for step, frame in enumerate(frames):
+            pixels = _pixels(frame, size, shape)
+            if shape != size:
+                waiting.append(pixels)
+            elif isinstance(frame, bytes) and images.is_jpeg(frame) and not bgr:
+                stored.append(frame)
+            else:
+                stored.append(images.encode(pixels, bgr=bgr))
+            if waiting and (len(waiting) == AT_ONCE or step == len(frames) - 1):
+                shrunk = images.rescale(torch.from_numpy(np.stack(waiting)), shape).numpy()
+                stored += [images.encode(each, bgr=bgr) for each in shrunk]
+                waiting = []
+    except ValueError as error:
+        raise UnusableFrame(step, error) from None
+    return stored
+
+
+def _size(frame: bytes | np.ndarray) -> tuple[int, int]:
+    if isinstance(frame, bytes):
+        return tuple(simplejpeg.decode_jpeg_header(frame) if images.is_jpeg(frame) else images.decode(frame).shape)[:2]
+    return frame.shape[:2]
+
+
+def _pixels(frame: bytes | np.ndarray, size: tuple[int, int], shape: tuple[int, int]) -> np.ndarray:
+    """A frame of `size`, in the form from which it is quickest to reach `shape`."""
+    if isinstance(frame, bytes) and images.is_jpeg(frame) and _size(frame) == size:
+        # torch resizes four channels nearly three times as fast as three, and the decoder halves a frame for free.
+        halve = all(length % 2 == 0 and length >= 2 * target for length, target in zip(size, shape, strict=True))
+        smallest = {"min_height": size[0] // 2, "min_width": size[1] // 2} if halve else {}
+        return np.asarray(simplejpeg.decode_jpeg(frame, "RGBX", **smallest))
+    pixels = images.decode(frame) if isinstance(frame, bytes) else frame
+    if pixels.dtype != np.uint8 or pixels.shape != (*size, 3):
+        raise ValueError(f"expected uint8 {(*size, 3)}, got {pixels.dtype} {pixels.shape}")
+    return pixels
