@@ -59,7 +59,7 @@ def main() -> None:
             source = write_source(Path(scratch), files=files, episodes=10, shape=shape, kind=kind)
             frames = with_tensorflow(source)
             calls = {"dtp": functools.partial(with_dtp, source), "tf": functools.partial(with_tensorflow, source)}
-            times = median_seconds(calls, repeats=1 if files > 10 else 3, warmup=0)
+            times = median_seconds(calls, repeats=3, warmup=0)
         rows.append(
             [
                 name,

@@ -107,7 +107,7 @@ class TrainingMonitor(Callback):
             if own_slots:
                 metrics[f"train/loss/{name}"] = own_loss / own_slots
         publish(trainer, metrics)
-        self._bar.set_postfix_str(f"loss {loss / slots:.4f}, {windows / seconds:,.0f} windows/s", refresh=False)
+        self._bar.set_postfix_str(f"loss {loss / slots:.4f}, {windows / seconds:,.1f} windows/s", refresh=False)
         self._busy = self._waited = 0.0
 
     def _lap(self) -> float:

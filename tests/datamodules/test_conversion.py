@@ -1,7 +1,7 @@
 import io
 import json
+import os
 import resource
-import signal
 import subprocess
 import tarfile
 
@@ -225,18 +225,20 @@ def test_other_settings_are_refused_by_name(source, tmp_path):
 
 
 def test_a_killed_conversion_leaves_no_worker_and_continues_to_the_same_bytes(tmp_path):
-    source, out = write_bridge(tmp_path / "rlds", files=40, episodes=1, length=6), tmp_path / "shards"
+    source, out = write_bridge(tmp_path / "rlds", files=6, episodes=1, length=6), tmp_path / "shards"
     convert(source, tmp_path / "whole", workers=1)
+    (last,) = source.glob("*-val.*")
+    records = last.read_bytes()
+    last.unlink()
+    os.mkfifo(last)  # A worker waits on this for ever, so the command is still running when it is killed.
     with subprocess.Popen(command("convert", source, "--out", out, "--workers", 2)) as process:
         wait_for(lambda: any(out.glob("index/*.json")), process)
         workers = psutil.Process(process.pid).children()
-        for each in (process, *workers):
-            each.send_signal(signal.SIGSTOP)
         with pytest.raises(InputError, match="Another job is writing"):
             convert(source, out)
         process.kill()
-    for worker in workers:
-        worker.resume()
+    last.unlink()
+    last.write_bytes(records)
     wait_for(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers), seconds=20)
 
     convert(source, out, workers=1)
