@@ -54,6 +54,11 @@ def make_trainer(
         )
     elif options["accelerator"] == "auto":
         options["accelerator"] = "cpu"  # Not Apple's MPS, which lacks some of the operations.
+    several = options["num_nodes"] > 1 or str(options["devices"]) not in ("auto", "1")
+    if options["accelerator"] == "cpu" and several and options["strategy"] in ("auto", "ddp"):
+        # This stops DDP from regrouping the gradients after a process's first step. With three processes or more,
+        # that changes the order of their sum, and a resumed run would round differently.
+        options["strategy"] = "ddp_find_unused_parameters_true"
     options["callbacks"] = [*callbacks, *_as_list(options["callbacks"])]
     options["logger"] = False if loggers is None else [*loggers, *_as_list(options["logger"])]
     options["plugins"] = [AtomicCheckpointIO(), *_as_list(options["plugins"])]

@@ -92,6 +92,14 @@ def test_ddp_killed_and_resumed_in_one_process_sees_the_same_batches(shards, alo
     assert clips_by_step(tmp_path / "after") == {step: expected[step] for step in range(3, 8)}
 
 
+def test_three_processes_resume_bit_for_bit(shards, tmp_path):
+    for run, steps in [("whole", 4), ("resumed", 2), ("resumed", 4)]:
+        own = arguments(shards, tmp_path / run, trainer__devices=3, data__batch_size=12, trainer__max_steps=steps)
+        assert finish(launch(command(*own))) == [0]
+
+    assert digest(tmp_path / "resumed") == digest(tmp_path / "whole")
+
+
 def test_sigterm_sigusr1_and_kill_9_end_in_the_same_weights_and_one_logged_run(shards, alone, tmp_path):
     stops = {"SIGTERM": 1, "SIGUSR1": 4, "SIGKILL": 7}
     signals = [callback(SignalAt, step=step, name=name, marker=str(tmp_path / name)) for name, step in stops.items()]
