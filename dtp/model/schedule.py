@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from jaxtyping import Int
@@ -11,6 +11,16 @@ from torch import Tensor, nn
 Betas: TypeAlias = Literal["cosine", "linear"]
 Prediction: TypeAlias = Literal["noise", "action"]
 Spacing: TypeAlias = Literal["trailing", "leading"]
+
+
+class ReverseStep(NamedTuple):
+    """One ancestral step: a Gaussian whose mean mixes the clean estimate and the current sample."""
+
+    beta: float
+    signal: float
+    variance: float
+    clean_weight: float
+    sample_weight: float
 
 
 class NoiseSchedule(nn.Module):
@@ -30,6 +40,13 @@ class NoiseSchedule(nn.Module):
     def add_noise(self, clean: Tensor, noise: Tensor, timesteps: Int[Tensor, "*batch"]) -> Tensor:
         signal = self.signal[timesteps].reshape(timesteps.shape + (1,) * (noise.ndim - timesteps.ndim))
         return signal.sqrt() * clean + (1 - signal).sqrt() * noise
+
+    def reverse_step(self, timestep: int) -> ReverseStep:
+        """Equation 7 of Ho et al."""
+        now, before = self._signal[timestep], self._signal[timestep - 1] if timestep else 1.0
+        beta = 1 - now / before
+        share = (1 - before) / (1 - now)
+        return ReverseStep(beta, now, beta * share, beta * before**0.5 / (1 - now), (1 - beta) ** 0.5 * share)
 
     def sampling_timesteps(self, steps: int, spacing: Spacing) -> list[int]:
         """`trailing` starts at the last timestep. `leading`, the authors', takes pure noise for an earlier one."""

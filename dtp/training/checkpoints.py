@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -50,36 +50,49 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return checkpoint
 
 
+class Preemption:
+    """Notes a scheduler's signal, so that the run can save before it stops."""
+
+    number = 0
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in PREEMPTION_SIGNALS:  # Lightning puts the earlier handlers back when it ends.
+                signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.number = number
+
+
+def stop_for_signal(number: int, step: int) -> NoReturn:
+    log.info("Stopped by a signal at step %d. The same command continues the run.", step)
+    raise SystemExit(128 + number)
+
+
 class Checkpoints(Callback):
     """Saves just before the next step begins, so that a saved step has also been validated and logged."""
 
     def __init__(self, config: CheckpointConfig, run: Path, monitor: TrainingMonitor) -> None:
         self._config, self._run, self._monitor = config, run, monitor
-        self._signal = 0
+        self._preemption = Preemption()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._saved_step = trainer.global_step
-        if threading.current_thread() is threading.main_thread():
-            for number in PREEMPTION_SIGNALS:  # Lightning puts the earlier handlers back when it ends.
-                signal.signal(number, self._note_signal)
+        self._preemption.listen()
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        stopping = self._signal
+        stopping = self._preemption.number
         if trainer.world_size > 1:  # All must stop at the same step, whichever was signalled.
             stopping = int(trainer.strategy.reduce(torch.tensor(stopping, device=module.device), reduce_op="max"))
         if stopping or trainer.global_step % self._config.every == 0 or self._is_milestone(trainer):
             self._save(trainer, module)
         if stopping:
-            log.info("Stopped by a signal at step %d. The same command continues the run.", trainer.global_step)
-            raise SystemExit(128 + stopping)
+            stop_for_signal(stopping, trainer.global_step)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer, module)
-
-    def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        self._signal = number
 
     def _is_milestone(self, trainer: Trainer) -> bool:
         return self._config.milestone_every is not None and trainer.global_step % self._config.milestone_every == 0

@@ -1,10 +1,12 @@
 """Reads a training config with LightningCLI: presets and files in order, then overrides."""
 
 import argparse
+import json
 import logging
+import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace, set_parsing_settings
@@ -35,26 +37,29 @@ TRAINER_DEFAULTS = {
 }
 
 
-def _configs_first(arguments: Sequence[str]) -> list[str]:
+def as_arguments(configs: Sequence[object], overrides: Mapping[str, object] | None) -> list[str]:
+    """The command line that a call from Python stands for."""
+    arguments = [f"--config={config}" for config in configs]
+    for key, value in (overrides or {}).items():
+        arguments.append(f"--{key}={value if isinstance(value, str | os.PathLike) else json.dumps(value)}")
+    return arguments
+
+
+def configs_first(arguments: Sequence[str], family: str = "") -> list[str]:
     """Finds presets by name, and puts all configs first, so that an override wins wherever it stands."""
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, usage=argparse.SUPPRESS)
     finder.add_argument("-c", "--config", action="append", default=[])
     found, overrides = finder.parse_known_args(arguments)
     configs = []
-    for path in map(find_config, found.config):
+    for path in (find_config(name, family) for name in found.config):
         configs.append(f"--config={path}")
         if path.name == "config.yaml" and path.with_name(MANIFEST).is_file():
             configs.append(f"--trainer.default_root_dir={path.parent}")  # The run may have been moved or copied.
     return [*configs, *overrides]
 
 
-class _Parser(LightningArgumentParser):
-    def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
-        defaults = super().get_defaults(*args, **kwargs)
-        # Otherwise jsonargparse would hand the default class's sizes to a class that replaces it.
-        for part in REPLACEABLE:
-            defaults.pop(f"model.network.{part}.init_args", None)
-        return defaults
+class ConfigParser(LightningArgumentParser):
+    """Turns a mistake into an `InputError`, with a suggestion."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         keys = [action.dest for action in self._actions]
@@ -66,6 +71,15 @@ class _Parser(LightningArgumentParser):
         elif found := re.search(r"dot import path string: (\w+)", message):
             message = str(unknown("class", found[1], [path.rpartition(".")[2] for path in BUILT_IN]))
         raise InputError(message) from None
+
+
+class _Parser(ConfigParser):
+    def get_defaults(self, *args: Any, **kwargs: Any) -> Namespace:
+        defaults = super().get_defaults(*args, **kwargs)
+        # Otherwise jsonargparse would hand the default class's sizes to a class that replaces it.
+        for part in REPLACEABLE:
+            defaults.pop(f"model.network.{part}.init_args", None)
+        return defaults
 
 
 class TrainingConfig(LightningCLI):
@@ -87,7 +101,7 @@ class TrainingConfig(LightningCLI):
                     "prog": f"dtp {command}",
                     "epilog": f"Presets for --config: {', '.join(sorted(presets()))}.",
                 },
-                args=_configs_first(arguments),
+                args=configs_first(arguments),
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
@@ -103,17 +117,20 @@ class TrainingConfig(LightningCLI):
             help="A checkpoint of another run to branch from, with its optimiser and step.",
         )
         parser.add_argument(
+            "--from_scratch", type=bool, default=True, help="Whether a run may start without --init_from."
+        )
+        parser.add_argument(
             "--threads", type=PositiveInt | None, help="CPU threads for the network. By default, one a core."
         )
         parser.add_argument("--checkpoints", type=CheckpointConfig, default=CheckpointConfig())
         parser.add_argument("--rollouts", type=RolloutConfig, default=RolloutConfig())
-        parser.link_arguments("seed_everything", "data.seed", compute_fn=_require_seed)
+        parser.link_arguments("seed_everything", "data.seed", compute_fn=require_seed)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         return None  # type: ignore[return-value]
 
 
-def _require_seed(seed: object) -> int:
+def require_seed(seed: object) -> int:
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise InputError(
             f"seed_everything must be a number from 0 to 2^32 - 1, so that the run can resume; got {seed}."

@@ -1,0 +1,24 @@
+# SimpleEnv with a small cloud and small networks: any hybrid algorithm, in a minute or two on a CPU.
+task: {name: simple, object_points: 12, background_points: 4}
+network:
+  encoder: {width: 16, ratios: [0.375, 0.5], radii: [0.3, 0.8], neighbours: 3, batch_norm: false, flow_scale: 5, offsets: true}
+  hidden: [64, 64]
+  denoiser_activation: relu
+experience:
+  warmup_steps: 500
+  motion_noise: 0.1
+  updates_per_step: 0.25
+  capacity: 2000 # Forgets the warm-up, whose cubes are metres away and would dominate the critic's error.
+learning:
+  lr: 3.0e-3
+  decay_updates: 3400
+  saturation_penalty: 0.1
+  gamma: 0.3
+  tau: 0.05
+  actor_every: 2
+  contact_temperature: 0.02
+  smoothing_std: 0.02
+  target_entropy: -5
+evaluation: {every: 2000}
+trainer: {max_steps: 14000}
+threads: 1

@@ -1,0 +1,3 @@
+from rl_finetune.cli import run
+
+run()

@@ -1,0 +1,173 @@
+"""What happens around each round's updates: collecting, logging, evaluating and saving."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from datamodules.text import progress
+from dtp.policy.folders import LAST
+from dtp.training.checkpoints import Preemption, stop_for_signal
+from dtp.training.monitor import publish
+from rl_finetune.collection import Collector, not_finite
+from rl_finetune.config import EvaluationConfig
+from rl_finetune.envs.task import Outcome, Task
+from rl_finetune.module import ActorCritic
+from rl_finetune.playing import play, summarise
+from rl_finetune.replay import Transitions
+from rl_finetune.runs import REPLAY
+from rl_finetune.stepping import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class RoundTrainer(Trainer):
+    """Counts environment steps where Lightning counts optimiser steps: in logs, checkpoints and `max_steps`."""
+
+    def __init__(self, collector: Collector, **options: Any) -> None:
+        self.collector = collector
+        super().__init__(**options)
+
+    @property
+    def global_step(self) -> int:
+        return self.collector.steps
+
+    def is_due(self, every: int) -> bool:
+        """Whether the round that just ended passed a multiple of `every`, or was the last."""
+        return self.global_step % every < self.collector.config.environments or self.should_stop
+
+
+class Rounds:
+    """The data loader: each round's batches, for ever."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+
+    def __iter__(self) -> Iterator[list[Transitions]]:
+        while True:
+            yield self._collector.batches()
+
+    def __len__(self) -> int:
+        """Without a length, Lightning would read one round ahead."""
+        return 2**31 - 1
+
+
+class Collection(Callback):
+    """Starts the environments before a round's updates, gathers their steps after them, and reports."""
+
+    def __init__(self, learner: ActorCritic, trainer: RoundTrainer, log_every: int) -> None:
+        self._learner, self._trainer, self._collector, self._every = learner, trainer, trainer.collector, log_every
+        self._outcomes: list[Outcome] = []
+        self._metrics: Metrics = {}
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._bar = progress(None, "Training", trainer.max_steps, unit="step", done=trainer.global_step)
+        self._since, self._logged_step, self._waited = time.perf_counter(), trainer.global_step, 0.0
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._collector.send(self._learner.agent, self._learner.beta)
+        torch.manual_seed(self._collector.update_seed)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        began = time.perf_counter()
+        self._outcomes += self._collector.receive()
+        self._waited += time.perf_counter() - began
+        self._metrics |= outputs["metrics"]
+        self._bar.update(self._collector.config.environments)
+        trainer.should_stop |= trainer.global_step >= trainer.max_steps
+        if self._trainer.is_due(self._every):
+            self._report(trainer)
+
+    def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._bar.close()
+
+    def _report(self, trainer: Trainer) -> None:
+        metrics = {f"train/{name}": value.item() for name, value in self._metrics.items()}
+        if not all(map(math.isfinite, metrics.values())):
+            raise not_finite(trainer.global_step)
+        if self._outcomes:
+            metrics |= _scores("rollout", summarise(self._outcomes))
+        seconds = time.perf_counter() - self._since
+        metrics |= {
+            "rollout/diverged": self._collector.diverged,
+            "speed/steps_per_second": (trainer.global_step - self._logged_step) / seconds,
+            "speed/environment_wait_share": self._waited / seconds,
+        }
+        publish(trainer, metrics)
+        self._outcomes, self._logged_step, self._waited = [], trainer.global_step, 0.0
+        self._since += seconds
+
+
+class Evaluation(Callback):
+    def __init__(
+        self, learner: ActorCritic, trainer: RoundTrainer, config: EvaluationConfig, task: Task, threads: Executor
+    ) -> None:
+        self._agent, self._trainer, self._config, self._task, self._threads = (
+            learner.agent,
+            trainer,
+            config,
+            task,
+            threads,
+        )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not (self._config.episodes and self._trainer.is_due(self._config.every)):
+            return
+        batches = play(self._agent, self._task, 0, range(self._config.episodes), self._threads)
+        summary = summarise([outcome for outcomes in batches for outcome in outcomes])
+        publish(trainer, _scores("eval", summary))
+        success = f"success {summary['success_rate']:.0%}, " if "success_rate" in summary else ""
+        log.info("Step %d: %sreturn %.3f", trainer.global_step, success, summary["mean_return"])
+
+
+class Saving(Callback):
+    """Keeps one checkpoint and one replay. The replay's new rows go first, and the checkpoint commits them."""
+
+    def __init__(self, trainer: RoundTrainer, run: Path, every: int) -> None:
+        self._trainer, self._run, self._every = trainer, run, every
+        self._preemption = Preemption()
+        self._collected: dict[str, Any] = {}
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._preemption.listen()
+        self._saved_step = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        stopping = self._preemption.number
+        if stopping or self._trainer.is_due(self._every):
+            self._save(trainer, module)
+        if stopping:
+            stop_for_signal(stopping, trainer.global_step)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if trainer.global_step != self._saved_step:  # Another callback stopped the run.
+            self._save(trainer, module)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["collector"] = self._collected
+
+    def _save(self, trainer: Trainer, module: LightningModule) -> None:
+        if not all(parameter.isfinite().all() for parameter in module.parameters()):
+            raise not_finite(trainer.global_step)
+        for logger in trainer.loggers:
+            logger.save()
+        self._collected = self._trainer.collector.save(self._run / REPLAY)
+        trainer.save_checkpoint(self._run / LAST, weights_only=False)
+        self._trainer.collector.replay.prune(self._run / REPLAY)
+        self._saved_step = trainer.global_step
+
+
+def _scores(prefix: str, summary: dict[str, Any]) -> dict[str, float]:
+    return {f"{prefix}/{key}": summary[key] for key in ("success_rate", "mean_return", "mean_steps") if key in summary}

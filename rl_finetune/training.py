@@ -1,0 +1,118 @@
+"""`dtp-rl fit`."""
+
+import logging
+import os
+import uuid
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from pytorch_lightning.plugins.environments import LightningEnvironment
+
+from datamodules.errors import InputError
+from datamodules.folder import Folder
+from datamodules.storage import locate_on_disk, write_bytes
+from dtp.policy.folders import LAST
+from dtp.policy.saved import read_torch_file
+from dtp.training.checkpoints import AtomicCheckpointIO
+from dtp.training.config import as_arguments
+from dtp.training.loggers import continue_in_wandb, run_loggers
+from rl_finetune.callbacks import Collection, Evaluation, Rounds, RoundTrainer, Saving
+from rl_finetune.collection import Collector
+from rl_finetune.config import FitConfig
+from rl_finetune.machine import choose_device, share_cores
+from rl_finetune.module import ActorCritic
+from rl_finetune.runs import REPLAY, RL_RUN
+
+log = logging.getLogger(__name__)
+
+
+def fit(*configs: str | os.PathLike[str], overrides: Mapping[str, object] | None = None) -> Path:
+    """`dtp-rl fit` from Python: `fit("simple", overrides={"algorithm": ..., "trainer.default_root_dir": ...})`."""
+    return Job(as_arguments(configs, overrides)).fit()
+
+
+class Job:
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self._config = config = FitConfig(arguments)
+        if config.trainer.default_root_dir is None:
+            raise InputError("Say where the run goes: --trainer.default_root_dir runs/NAME")
+        self._run = locate_on_disk(config.trainer.default_root_dir, "A run")
+        self._device = choose_device(config.trainer.accelerator)
+        self._objects = config.options.objects and str(locate_on_disk(config.options.objects, "The objects"))
+        self._task = config.settings.make_task(self._objects)
+
+    def fit(self) -> Path:
+        settings, options = self._config.settings, self._config.options
+        with (
+            RL_RUN.claim(self._run, settings.plain() | {"objects": self._task.digests}) as folder,
+            share_cores(self._device, options.workers, options.threads) as threads,
+            closing(Collector(self._task, settings.experience, settings.seed, threads)) as collector,
+        ):
+            collected = read_torch_file(self._run / LAST)["collector"] if (self._run / LAST).exists() else None
+            if collected and collected["steps"] >= self._config.trainer.max_steps:
+                log.info(
+                    "%s has trained for %d steps. Raise --trainer.max_steps to go on.", self._run, collected["steps"]
+                )
+            else:
+                if collected:
+                    collector.load(self._run / REPLAY, collected)
+                    log.info("Continuing from step %d", collector.steps)
+                self._train(folder, collector, threads)
+            folder.update(complete=True)
+        return self._run
+
+    def _train(self, folder: Folder, collector: Collector, threads: Executor) -> None:
+        run_id = folder.manifest.details.get("id", uuid.uuid4().hex[:12])
+        folder.update(complete=False, objects=self._objects, id=run_id)
+        write_bytes(self._run / "config.yaml", self._config.dump(self._objects))
+        learner, trainer = self._learner(), self._trainer(collector)
+        continue_in_wandb(trainer.loggers, run_id)
+        trainer.callbacks[:0] = [
+            Collection(learner, trainer, self._config.trainer.log_every_n_steps),
+            Evaluation(learner, trainer, self._config.options.evaluation, self._task, threads),
+            Saving(trainer, self._run, self._config.options.checkpoint_every),
+        ]
+        log.info(
+            "%s on %s: %s parameters, on the %s.",
+            self._config.settings.algorithm,
+            self._task,
+            f"{sum(parameter.numel() for parameter in learner.agent.parameters()):,}",
+            "GPU" if self._device.type == "cuda" else "CPU",
+        )
+        trainer.fit(learner, Rounds(collector), ckpt_path=self._run / LAST if collector.steps else None)
+        log.info("Trained to step %d; %d simulations diverged: %s", collector.steps, collector.diverged, self._run)
+
+    def _learner(self) -> ActorCritic:
+        settings, precision = self._config.settings, self._config.trainer.precision
+        torch.manual_seed(settings.seed)
+        learner = ActorCritic(settings.make_agent(self._task), settings.learning, self._task.value_range)
+        has_bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        learner.bfloat16 = precision == "bf16-mixed" if precision else has_bfloat16
+        if self._config.options.compile:
+            learner.compile_networks()
+        return learner
+
+    def _trainer(self, collector: Collector) -> RoundTrainer:
+        for package in ("pytorch_lightning", "lightning_fabric"):
+            logging.getLogger(package).setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", ".*(LeafSpec|resuming from a checkpoint that ended before|GPU available but)")
+        given = self._config.trainer
+        own = given.logger if isinstance(given.logger, list) else [given.logger] if given.logger else []
+        return RoundTrainer(
+            collector,
+            default_root_dir=self._run,
+            accelerator=self._device.type,
+            devices=1,
+            max_steps=given.max_steps,
+            max_epochs=-1,
+            logger=[*run_loggers(self._run, collector.steps), *own],
+            callbacks=list(given.callbacks or []),
+            plugins=[AtomicCheckpointIO(), LightningEnvironment()],  # One process, even within a SLURM job.
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
