@@ -6,7 +6,7 @@ import tempfile
 
 import dtp
 from benchmarks.common import median_seconds, print_table
-from dtp.evaluation.runner import noise_seed
+from dtp.evaluation.play import noise_seed
 from dtp.evaluation.tabletop import Tabletop
 
 
@@ -21,9 +21,9 @@ def plain_loop(policy: dtp.Policy, episodes: int) -> None:
                 break
 
 
-def runner(policy: dtp.Policy, episodes: int, **options: int) -> None:
+def runner(policy: dtp.Policy, episodes: int, workers: int | None = None) -> None:
     with tempfile.TemporaryDirectory() as out:
-        dtp.evaluate("tabletop", policy, out, episodes=episodes, **options)
+        dtp.evaluate("tabletop", policy, out, episodes=episodes, workers=workers)
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from pydantic import Field, PositiveFloat, StringConstraints
 
-from datamodules.record import Record
+from datamodules.record import IF_SET, Record
 
 Resize: TypeAlias = Literal["pad", "stretch"]
 Role: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
@@ -32,6 +32,14 @@ class Conventions(Record):
     resize: Resize = "pad"
     """How a frame becomes square: centred on black with its shape kept, or stretched."""
     state_size: int = 0
+    action_limits: tuple[PositiveFloat, ...] | None = IF_SET
+    """If the actions have a range of their own, as CALVIN's do, it maps to [-1, 1] instead of the percentiles."""
+    depth: tuple[Role, ...] | None = IF_SET
+    """The cameras whose depth is stored too."""
+    scenes: tuple[str, ...] | None = IF_SET
+    """The scenes of a benchmark that the episodes show."""
+    scripted: bool | None = IF_SET
+    """Whether a benchmark that has human demonstrations was played by a script instead."""
 
     def views(self, role: str) -> list[str]:
         """The names under which a role's views are stored: `primary`, `primary-2`, ..."""

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from upath import UPath
 
@@ -12,18 +13,16 @@ from datamodules.folder import read_manifest
 from datamodules.preview import preview
 from datamodules.recipes.recipe import Recipe
 from datamodules.recipes.table import adapt_to_copy, built_in_recipes, find_recipe, load_recipe, misfits, recognise
-from datamodules.shards.build import ShardJob, build_shards, share_of
+from datamodules.shards.build import RESTORE_ADVICE, ShardJob, build_shards, share_of
 from datamodules.shards.reader import Shards, finished_shards
+from datamodules.sources.calvin.actions import ActionFrame
+from datamodules.sources.calvin.archive import find_archive, is_zip
+from datamodules.sources.calvin.conversion import URLS, convert_calvin
 from datamodules.sources.rlds import INFO, RecordFile, RldsDataset, RldsReader, conventions_for, open_rlds
 from datamodules.storage import Location, is_local, locate
 from datamodules.text import byte_count
 
 log = logging.getLogger(__name__)
-
-_ADVICE = (
-    "\nAny other shards are finished. Restore those files and run the same command again, "
-    "or add --drop-faulty to leave the bad episodes out."
-)
 
 
 def convert(
@@ -33,19 +32,55 @@ def convert(
     recipe: Recipe | Location | None = None,
     cameras: Sequence[str] | None = None,
     image_size: int = 224,
+    depth: bool = False,
+    action_frame: ActionFrame | None = None,
+    use_validation: bool = False,
     drop_faulty: bool = False,
     workers: int | None = None,
     ray: str | None = None,
     task: tuple[int, int] | None = None,
 ) -> Shards | None:
-    """Converts an RLDS dataset. Returns None if other tasks of an array have yet to finish."""
+    """Converts an RLDS dataset or a CALVIN archive. Returns None if other tasks of an array have yet to finish."""
+    common: dict[str, Any] = {"cameras": cameras, "image_size": image_size, "drop_faulty": drop_faulty, "task": task}
     executor = Executor(workers=workers, ray=ray)
     path, named = _find(source)
-    dataset = open_rlds(path)
-    chosen = _choose_recipe(recipe or named, dataset)
+    if named is None and (archive := find_archive(path)):
+        if recipe is not None:
+            raise InputError(f"{source} is a CALVIN archive, which takes no recipe. See --action-frame and --cameras.")
+        options: dict[str, Any] = {
+            "depth": depth,
+            "action_frame": action_frame or "world",
+            "use_validation": use_validation,
+        }
+        shards = convert_calvin(archive, out, executor=executor, **options, **common)
+    else:
+        dataset = open_rlds(path)
+        if depth or action_frame or use_validation:
+            raise InputError(f"--depth, --action-frame and --use-validation are for CALVIN, and {source} is RLDS.")
+        shards = _convert_rlds(dataset, out, _choose_recipe(recipe or named, dataset), executor=executor, **common)
+    if shards is not None:
+        log.info("%s", shards.summary())
+    return shards
+
+
+def _convert_rlds(
+    dataset: RldsDataset,
+    out: Location,
+    chosen: Recipe,
+    *,
+    cameras: Sequence[str] | None,
+    image_size: int,
+    drop_faulty: bool,
+    executor: Executor,
+    task: tuple[int, int] | None,
+) -> Shards | None:
     reader = RldsReader(chosen, dataset.schema, conventions_for(chosen, dataset.schema, cameras))
     job = ShardJob(
-        read=reader, conventions=reader.conventions, image_size=image_size, drop_faulty=drop_faulty, advice=_ADVICE
+        read=reader,
+        conventions=reader.conventions,
+        image_size=image_size,
+        drop_faulty=drop_faulty,
+        advice=RESTORE_ADVICE,
     )
 
     finished = set(finished_shards(locate(out))) if read_manifest(locate(out)) else set()
@@ -76,20 +111,19 @@ def convert(
         "unused_splits": dataset.unused_splits,
         "recipe": chosen.model_dump(mode="json", exclude={"aliases", "url", "signature", "common_schema"}),
     }
-    shards = build_shards(out, job, {file.name: file for file in dataset.files}, identity, executor, task)
-    if shards is not None:
-        log.info("%s", shards.summary())
-    return shards
+    return build_shards(out, job, {file.name: file for file in dataset.files}, identity, executor, task)
 
 
 def _find(source: Location) -> tuple[UPath, Recipe | None]:
     """A dataset's name stands for its public copy, unless a folder has that name."""
     path = locate(source)
-    if not is_local(path) or path.exists():
+    if not is_local(path) or path.exists() or is_zip(path):
         return path, None
+    if source in URLS:
+        return locate(URLS[str(source)]), None
     recipe = find_recipe(str(source))
     if recipe is None or recipe.url is None:
-        hint = suggest(str(source), built_in_recipes())
+        hint = suggest(str(source), [*built_in_recipes(), *URLS])
         raise InputError(f"{source} is neither a folder nor the name of a dataset.{hint}")
     return locate(recipe.url), recipe
 

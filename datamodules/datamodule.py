@@ -91,7 +91,9 @@ class ShardDataModule(LightningDataModule):
                     raise unknown(f"dataset in {self.statistics}:", name, published)
                 if len(published[name].q01) != len(embodiment.conventions.action.names):
                     raise InputError(f"The statistics of {name} in {self.statistics} are for actions of another size.")
-                embodiments[name] = embodiment.model_copy(update={"action_statistics": published[name]})
+                conventions = embodiment.conventions.model_copy(update={"action_limits": None})
+                changes = {"action_statistics": published[name], "conventions": conventions}
+                embodiments[name] = embodiment.model_copy(update=changes)
         return embodiments
 
     @cached_property

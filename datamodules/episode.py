@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from datamodules.images import Frame, Frames, decode
+from datamodules.images import Frame, Frames, decode, decode_depth
 
 
 class EncodedImages(Mapping[str, Frames]):
@@ -37,6 +37,11 @@ class EncodedImages(Mapping[str, Frames]):
         return len(self.encoded)
 
 
+class EncodedDepths(EncodedImages):
+    def frame(self, view: str, step: int) -> np.ndarray:
+        return decode_depth(self.encoded[view][step])
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Episode:
     name: str
@@ -46,6 +51,8 @@ class Episode:
     instruction: str
     images: Mapping[str, Frames]
     """RGB frames by view: a camera role such as `primary`, or another view for that role such as `primary-2`."""
+    depths: Mapping[str, Float[np.ndarray, "step height width"]] = field(default_factory=dict)
+    """Metres along the camera's axis, by camera role."""
     state: Float[np.ndarray, "step state"] | None = None
     later_instructions: Mapping[int, str] = field(default_factory=dict)
     """If the instruction changes on the way: the step at which each new one begins."""

@@ -45,21 +45,24 @@ class Executor:
     def __post_init__(self) -> None:
         require_at_least(1, workers=self.workers)
 
-    def map(self, function: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:
-        """Yields the results as they finish, in any order. The first exception stops the rest."""
+    def map(self, function: Callable[[Piece], Result], pieces: Sequence[Piece], gpus: int = 0) -> Iterator[Result]:
+        """Yields the results as they finish, in any order. The first exception stops the rest.
+
+        On Ray, each piece reserves so many `gpus`.
+        """
         if self.ray is not None and pieces:
-            return self._on_ray(function, pieces)
+            return self._on_ray(function, pieces, gpus)
         workers = min(self.workers or available_cores(), len(pieces))
         return _on_pool(function, pieces, workers) if workers > 1 else map(function, pieces)
 
-    def _on_ray(self, function: Callable[[Piece], Result], pieces: Sequence[Piece]) -> Iterator[Result]:
+    def _on_ray(self, function: Callable[[Piece], Result], pieces: Sequence[Piece], gpus: int) -> Iterator[Result]:
         ray = import_extra("ray", "ray")
         try:
             connection = ray.init(address=self.ray, logging_level=logging.ERROR)
         except (ConnectionError, ValueError) as error:
             raise InputError(f"No Ray cluster answers at {self.ray}: {error}") from None
         with connection:
-            task = ray.remote(lambda piece: function(piece))
+            task = ray.remote(num_gpus=gpus)(lambda piece: function(piece))
             waiting = list(reversed(pieces))
             running: list[object] = []
             while waiting or running:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import imagecodecs
 import numpy as np
 import simplejpeg
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 
 from datamodules.conventions import Resize
 
@@ -18,6 +18,8 @@ Frame: TypeAlias = UInt8[np.ndarray, "height width 3"]
 Frames: TypeAlias = UInt8[np.ndarray, "step height width 3"]
 
 JPEG_QUALITY = 95
+MAX_DEPTH = 65.535
+"""Metres. Depth is stored in whole millimetres, in 16 bits."""
 
 
 def is_jpeg(data: bytes) -> bool:
@@ -35,11 +37,23 @@ def decode(data: bytes) -> Frame:
     return pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
 
 
-def encode(frame: Frame, *, bgr: bool = False) -> bytes:
+def encode(frame: Frame, *, bgr: bool = False, quality: int = JPEG_QUALITY) -> bytes:
     # In a small frame an object is a few pixels wide, and halving the colour resolution would smear it.
     subsampling = "444" if max(frame.shape[:2]) <= 128 else "420"
     channels = ("BGRX" if bgr else "RGBX")[: frame.shape[2]]
-    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), JPEG_QUALITY, channels, subsampling))
+    return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), quality, channels, subsampling))
+
+
+def encode_depth(depth: Float[np.ndarray, "height width"], shape: tuple[int, int]) -> bytes:
+    """Shrinks by taking the nearest pixel: an average across an edge would be a point in mid-air."""
+    rows, columns = (
+        ((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(depth.shape, shape, strict=True)
+    )
+    return bytes(imagecodecs.png_encode(np.rint(1000 * depth[np.ix_(rows, columns)]).astype(np.uint16), level=3))
+
+
+def decode_depth(data: bytes) -> Float[np.ndarray, "height width"]:
+    return imagecodecs.png_decode(data) / np.float32(1000)
 
 
 def fitted_shape(height: int, width: int, size: int, resize: Resize) -> tuple[int, int]:

@@ -63,7 +63,10 @@ class Embodiment(Record):
     state_statistics: Statistics | None = None
 
     def action_normaliser(self, *, clip: bool = True) -> Normaliser:
-        return Normaliser.fit(self.action_statistics, 1.0 if clip else np.inf, self.conventions.action.grippers)
+        statistics, limits = self.action_statistics, self.conventions.action_limits
+        if limits is not None:
+            statistics = statistics.model_copy(update={"q01": tuple(-limit for limit in limits), "q99": limits})
+        return Normaliser.fit(statistics, 1.0 if clip else np.inf, self.conventions.action.grippers)
 
     def state_normaliser(self) -> Normaliser:
         if self.state_statistics is None:

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from datamodules.errors import InputError, suggest
+
+IF_SET: Any = Field(None, exclude_if=lambda value: value is None)
+"""The default of a field that is written only if it has a value, so that records without it keep their digests."""
 
 
 class Record(BaseModel):

@@ -24,7 +24,7 @@ _ALLOWED = {
     ("numpy", "ndarray"): _array,
     ("numpy", "dtype"): np.dtype,
     ("numpy._core.multiarray", "_reconstruct"): _array,
-    ("numpy._core.multiarray", "scalar"): multiarray.scalar,  # type: ignore[attr-defined]
+    ("numpy._core.multiarray", "scalar"): multiarray.scalar,
     ("numpy._core.numeric", "_frombuffer"): numeric._frombuffer,  # type: ignore[attr-defined]
     ("_codecs", "encode"): _latin1,
 }

@@ -16,6 +16,7 @@ from datamodules.episode import Dropped, Episode, Faulty
 from datamodules.errors import InputError
 from datamodules.executor import Executor
 from datamodules.folder import Folder
+from datamodules.images import JPEG_QUALITY
 from datamodules.normalise import Embodiment
 from datamodules.shards.catalogue import Catalogue
 from datamodules.shards.index import Receipt, row_type, rows_are_intact
@@ -28,6 +29,11 @@ from datamodules.text import progress
 Part = TypeVar("Part")
 log = logging.getLogger(__name__)
 
+RESTORE_ADVICE = (
+    "\nAny other shards are finished. Restore those files and run the same command again, "
+    "or add --drop-faulty to leave the bad episodes out."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ShardJob(Generic[Part]):
@@ -36,6 +42,7 @@ class ShardJob(Generic[Part]):
     read: Callable[[Part], Iterable[Episode | Dropped | Faulty]]
     conventions: Conventions
     image_size: int
+    jpeg_quality: int = JPEG_QUALITY
     drop_faulty: bool = False
     advice: str = ""
     """Added to the message about parts that failed."""
@@ -52,7 +59,9 @@ class ShardJob(Generic[Part]):
 
         @outlast_outages
         def attempt() -> None:
-            options: dict[str, Any] = {"image_size": self.image_size, "drop_faulty": self.drop_faulty}
+            options: dict[str, Any] = {
+                name: getattr(self, name) for name in ("image_size", "jpeg_quality", "drop_faulty")
+            }
             write_shard(locate(folder), shard, self.read(part), self.conventions, **options)
 
         try:

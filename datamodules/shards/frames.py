@@ -20,7 +20,9 @@ class UnusableFrame(ValueError):
         self.step = step
 
 
-def stored_frames(source: Mapping[str, images.Frames], view: str, image_size: int, resize: Resize) -> list[bytes]:
+def stored_frames(
+    source: Mapping[str, images.Frames], view: str, image_size: int, resize: Resize, quality: int
+) -> list[bytes]:
     """JPEGs that already fit are checked, and kept as they are."""
     frames: Sequence[bytes] | np.ndarray = source.encoded[view] if isinstance(source, EncodedImages) else source[view]
     bgr = isinstance(source, EncodedImages) and source.bgr
@@ -35,10 +37,10 @@ def stored_frames(source: Mapping[str, images.Frames], view: str, image_size: in
             elif isinstance(frame, bytes) and images.is_jpeg(frame) and not bgr:
                 stored.append(frame)
             else:
-                stored.append(images.encode(pixels, bgr=bgr))
+                stored.append(images.encode(pixels, bgr=bgr, quality=quality))
             if waiting and (len(waiting) == AT_ONCE or step == len(frames) - 1):
                 shrunk = images.rescale(torch.from_numpy(np.stack(waiting)), shape).numpy()
-                stored += [images.encode(each, bgr=bgr) for each in shrunk]
+                stored += [images.encode(each, bgr=bgr, quality=quality) for each in shrunk]
                 waiting = []
     except ValueError as error:
         raise UnusableFrame(step, error) from None

@@ -4,6 +4,7 @@ Both are functions of the tar alone. A row holds the step's action and state and
 a clip needs one small read of rows and one read of the tar for each camera.
 """
 
+import functools
 import hashlib
 import tarfile
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from crc32c import crc32c
 
 from datamodules.conventions import Conventions
 from datamodules.record import Record
-from datamodules.shards.layout import Sample, frame_member, unpack
+from datamodules.shards.layout import Sample, depth_member, frame_member, unpack
 
 # A CRC over any bytes followed by their own CRC is this constant. Each row's checksum starts from it, so one call
 # checks any run of consecutive rows.
@@ -21,7 +22,7 @@ _RESIDUE = 0x48674BC7
 
 
 def row_type(conventions: Conventions) -> np.dtype:
-    views = (len(conventions.all_views),)
+    views = (len(conventions.all_views) + len(conventions.depth or ()),)
     return np.dtype(
         [
             ("action", "<f4", (len(conventions.action.names),)),
@@ -59,7 +60,9 @@ class IndexBuilder:
     """Follows the samples of a tar in order."""
 
     def __init__(self, conventions: Conventions) -> None:
-        self._views, self._row_type = conventions.all_views, row_type(conventions)
+        self._row_type = row_type(conventions)
+        self._columns = [functools.partial(frame_member, view) for view in conventions.all_views]
+        self._columns += [functools.partial(depth_member, role) for role in conventions.depth or ()]
         self._digest = hashlib.sha256()
         self._position = 0
         self.rows = bytearray()
@@ -76,9 +79,9 @@ class IndexBuilder:
         rows["action"] = episode.actions
         if episode.state is not None:
             rows["state"] = episode.state
-        for column, view in enumerate(self._views):
-            if view in episode.images:
-                names = [frame_member(view, step) for step in range(len(episode))]
+        for column, member in enumerate(self._columns):
+            if member(0) in sample:
+                names = [member(step) for step in range(len(episode))]
                 rows["offset"][:, column] = [offsets[name] for name in names]
                 rows["size"][:, column] = [len(sample[name]) for name in names]
                 rows["frame_checksum"][:, column] = [crc32c(sample[name]) for name in names]

@@ -2,12 +2,12 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 
-from datamodules.episode import EncodedImages, Episode
+from datamodules.episode import EncodedDepths, EncodedImages, Episode
 from datamodules.folder import FolderKind
 
 SHARDS = FolderKind(
@@ -39,7 +39,11 @@ def frame_member(view: str, step: int) -> str:
     return f"{view}.{step:06d}.jpg"
 
 
-def pack(episode: Episode, jpegs: Mapping[str, list[bytes]]) -> Sample:
+def depth_member(role: str, step: int) -> str:
+    return f"{role}-depth.{step:06d}.png"
+
+
+def pack(episode: Episode, frames: Sample) -> Sample:
     description = {
         "name": episode.name,
         "instruction": episode.instruction,
@@ -50,13 +54,17 @@ def pack(episode: Episode, jpegs: Mapping[str, list[bytes]]) -> Sample:
     sample = {"json": json.dumps(description).encode(), "actions.npy": _save(episode.actions)}
     if episode.state is not None:
         sample["state.npy"] = _save(episode.state)
-    return sample | {frame_member(view, step): data for view in jpegs for step, data in enumerate(jpegs[view])}
+    return sample | frames
 
 
 def unpack(sample: Sample) -> Episode:
     description = json.loads(sample["json"])
     actions = np.load(io.BytesIO(sample["actions.npy"]))
-    views = [name.partition(".")[0] for name in sorted(sample) if name.endswith(frame_member("", 0))]
+
+    def streams(member: Callable[[str, int], str]) -> dict[str, list[bytes]]:
+        views = [name.removesuffix(member("", 0)) for name in sorted(sample) if name.endswith(member("", 0))]
+        return {view: [sample[member(view, step)] for step in range(len(actions))] for view in views}
+
     return Episode(
         name=description["name"],
         instruction=description["instruction"],
@@ -65,7 +73,8 @@ def unpack(sample: Sample) -> Episode:
         metadata=description["metadata"],
         actions=actions,
         state=np.load(io.BytesIO(sample["state.npy"])) if "state.npy" in sample else None,
-        images=EncodedImages({view: [sample[frame_member(view, t)] for t in range(len(actions))] for view in views}),
+        images=EncodedImages(streams(frame_member)),
+        depths=EncodedDepths(streams(depth_member)),
     )
 
 

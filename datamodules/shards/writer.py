@@ -13,9 +13,19 @@ from upath import UPath
 from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
 from datamodules.errors import InputError
+from datamodules.images import MAX_DEPTH, encode_depth, stored_shape
 from datamodules.shards.frames import UnusableFrame, stored_frames
 from datamodules.shards.index import IndexBuilder
-from datamodules.shards.layout import Sample, pack, receipt_name, rows_name, sample_key, tar_name
+from datamodules.shards.layout import (
+    Sample,
+    depth_member,
+    frame_member,
+    pack,
+    receipt_name,
+    rows_name,
+    sample_key,
+    tar_name,
+)
 from datamodules.storage import atomic_write, write_bytes
 
 MAX_STEPS = 1_000_000
@@ -40,13 +50,14 @@ def write_shard(
     conventions: Conventions,
     *,
     image_size: int,
+    jpeg_quality: int,
     drop_faulty: bool,
 ) -> None:
     index, dropped = IndexBuilder(conventions), Counter[str]()
     with ExitStack() as stack:
         tar = None
         for item in items:
-            outcome = _encode(item, conventions, image_size) if isinstance(item, Episode) else item
+            outcome = _encode(item, conventions, image_size, jpeg_quality) if isinstance(item, Episode) else item
             if isinstance(outcome, Faulty) and not drop_faulty:
                 raise InputError(outcome.message)
             if isinstance(outcome, Dropped | Faulty):
@@ -63,17 +74,22 @@ def write_shard(
     write_bytes(folder / receipt_name(shard), index.receipt(dropped).model_dump_json().encode())
 
 
-def _encode(episode: Episode, conventions: Conventions, image_size: int) -> Sample | Faulty:
+def _encode(episode: Episode, conventions: Conventions, image_size: int, quality: int) -> Sample | Faulty:
     if problem := _problem(episode, conventions):
         return Faulty("invalid values", f"{episode.name}: {problem}")
-    jpegs = {}
+    frames: Sample = {}
     for view in conventions.all_views:
         if view in episode.images:
             try:
-                jpegs[view] = stored_frames(episode.images, view, image_size, conventions.resize)
+                jpegs = stored_frames(episode.images, view, image_size, conventions.resize, quality)
             except UnusableFrame as error:
                 return Faulty("undecodable image", f"{episode.name}: frame {error.step} of {view} is unusable: {error}")
-    return pack(episode, jpegs)
+            frames |= {frame_member(view, step): data for step, data in enumerate(jpegs)}
+    for role in conventions.depth or ():
+        depths = episode.depths[role]
+        shape = stored_shape(depths.shape[1], depths.shape[2], image_size, conventions.resize)
+        frames |= {depth_member(role, step): encode_depth(depth, shape) for step, depth in enumerate(depths)}
+    return pack(episode, frames)
 
 
 def _problem(episode: Episode, conventions: Conventions) -> str | None:
@@ -94,4 +110,8 @@ def _problem(episode: Episode, conventions: Conventions) -> str | None:
     for view in frames:
         if len(frames[view]) != len(episode):
             return f"it has {len(frames[view])} frames of {view} for {len(episode)} actions"
+    for role in conventions.depth or ():
+        depths = episode.depths.get(role, np.zeros(0))
+        if depths.ndim != 3 or len(depths) != len(episode) or not 0 <= depths.min() <= depths.max() <= MAX_DEPTH:
+            return f"it needs a depth of {role} for each action, from 0 to {MAX_DEPTH} m"
     return None

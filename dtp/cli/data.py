@@ -24,7 +24,7 @@ def _names(text: str) -> list[str]:
 
 
 def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.add_argument("source", help="a folder, a URL, or the name of a public dataset")
+    parser.add_argument("source", help="a folder, a zip, a URL, or the name of a public dataset")
     parser.add_argument("--out", required=True, metavar="SHARDS", help="a folder or an object-storage URL")
     parser.add_argument("--recipe", metavar="NAME|FILE", help="default: recognised from the schema")
     parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to keep (default: all)")
@@ -34,6 +34,10 @@ def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         "--task", type=_task, metavar="I/N", help="do only part I of N, from 0, as one job of a SLURM array"
     )
     add_executor_options(parser)
+    calvin = parser.add_argument_group("for CALVIN")
+    calvin.add_argument("--depth", action="store_true", help="also keep the cameras' depth")
+    calvin.add_argument("--action-frame", choices=["world", "tool"], help="default: world; the paper's is tool")
+    calvin.add_argument("--use-validation", action="store_true", help="validate on scene D even if training lacks it")
     options = parser.parse_args(arguments)
     from datamodules.conversion import convert
 

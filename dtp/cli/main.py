@@ -8,7 +8,7 @@ from dtp.cli.shell import Commands, dispatch, run_in_shell
 COMMANDS: Commands = {
     "demo": (demo.demo, "From nothing to a working policy and a report, on a CPU."),
     "collect": (rollouts.collect, "Record a benchmark's scripted expert into shards."),
-    "convert": (data.convert, "Turn an RLDS dataset into shards."),
+    "convert": (data.convert, "Turn an RLDS dataset or a CALVIN archive into shards."),
     "describe": (data.describe, "Say what shards, a mixture, a run, a policy or results hold."),
     "verify": (data.verify, "Check shards for damage."),
     "prepare": (policies.prepare, "Download and check all that `fit` will need."),

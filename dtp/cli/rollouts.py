@@ -1,6 +1,8 @@
 """Commands that run a simulator."""
 
-from argparse import ArgumentParser, Namespace
+import os
+import re
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,8 +13,25 @@ if TYPE_CHECKING:
     from dtp.evaluation import Benchmark
 
 
+class _SetCalvinRoot(Action):
+    def __call__(self, parser: ArgumentParser, options: Namespace, value: object, name: str | None = None) -> None:
+        os.environ["CALVIN_ROOT"] = str(value)
+
+
+def add_calvin_root(parser: ArgumentParser) -> None:
+    summary = "the CALVIN checkout (default: the variable CALVIN_ROOT)"
+    parser.add_argument("--calvin-root", action=_SetCalvinRoot, default=SUPPRESS, metavar="DIR", help=summary)
+
+
+def _span(text: str) -> range:
+    if not (match := re.fullmatch(r"(\d*):(\d+)", text)):
+        raise ArgumentTypeError(f"expected A:B, such as 0:100, got {text!r}")
+    return range(int(match[1] or 0), int(match[2]))
+
+
 def _add_benchmark_options(parser: ArgumentParser) -> None:
-    parser.add_argument("benchmark", help="tabletop, or the import path of a Benchmark of your own")
+    parser.add_argument("benchmark", help="tabletop, calvin, or the import path of a Benchmark of your own")
+    add_calvin_root(parser)
     parser.add_argument(
         "--set",
         action="append",
@@ -48,7 +67,10 @@ def collect(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("--episodes", type=int, default=1000, metavar="N", help="default: 1000")
     parser.add_argument("--noise", type=float, default=0.25, help="added to the expert's motion (default: 0.25)")
     parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to record (default: all)")
-    parser.add_argument("--image-size", type=int, default=48, metavar="PIXELS", help="default: 48")
+    parser.add_argument("--image-size", type=int, metavar="PIXELS", help="default: 48 for tabletop, 200 for calvin")
+    parser.add_argument(
+        "--camera-every", type=int, default=1, metavar="N", help="render every Nth step, and repeat that frame"
+    )
     add_executor_options(parser)
     options = parser.parse_args(arguments)
     from dtp.evaluation.collection import collect
@@ -60,9 +82,11 @@ def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     _add_benchmark_options(parser)
     parser.add_argument("--policy", required=True, help="a policy, a run, a checkpoint, or 'scripted' for the expert")
     parser.add_argument("--out", required=True, metavar="RESULTS")
-    parser.add_argument("--episodes", type=int, metavar="N", help="default: the benchmark's, 200 for tabletop")
-    parser.add_argument("--workers", type=int, metavar="N", help="simulator processes (default: one for each core)")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="episodes in flight (default: up to 32)")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--episodes", type=int, metavar="N", help="default: 200 for tabletop, all 1000 for calvin")
+    which.add_argument("--chains", dest="episodes", type=_span, metavar="A:B", help="episodes A to B - 1")
+    add_executor_options(parser)
+    parser.add_argument("--batch-size", type=int, metavar="N", help="rows of the policy's batch (default: up to 32)")
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument("--dataset", help="whose units to act in (default: the benchmark's)")
     parser.add_argument(

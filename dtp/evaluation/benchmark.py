@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -68,15 +68,42 @@ class Simulator(ABC):
 
 
 class Benchmark(ABC):
-    """A small, picklable description that makes simulators. If it is a dataclass, results record its fields."""
+    """A small, picklable description that makes simulators.
+
+    If it is a dataclass, results record its fields, apart from those with `compare=False`, such as paths.
+    """
 
     conventions: Conventions
     """The cameras that can be rendered, and the meaning of actions and states."""
     episodes = 200
     """How many to run by default."""
+    max_episodes: int | None = None
+    chain_length = 1
+    """Tasks in an episode. Above 1, the results also give how many were solved in a row."""
+    keeps_history = False
+    """Whether the policy goes on from one task to the next without a reset."""
+    policy_options: Mapping[str, int] = {}
+    """Options of `Policy.load` that the protocol fixes."""
+    is_heavy = False
+    """Whether a simulator takes so much memory that each worker has just one."""
+    image_size = 48
+    episodes_per_shard = 100
+    """With `image_size`, the defaults of `dtp collect`."""
 
     @abstractmethod
     def simulator(self) -> Simulator: ...
+
+    def fitted_to(self, conventions: Conventions) -> Self:
+        """Optional: this benchmark for a policy with these conventions, if it can take several."""
+        return self
+
+    def probe(self) -> dict[str, Any]:
+        """Optional: checks the installation before any work. What it returns goes into the results."""
+        return {}
+
+    def departures(self, version: str, episodes: Sequence[int]) -> list[str]:
+        """Optional: how results of this version and these episodes depart from the benchmark's official protocol."""
+        return []
 
     def version(self) -> str:
         """Results and shards of another version are not continued. By default, a hash of this class's source file."""

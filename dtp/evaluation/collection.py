@@ -19,7 +19,6 @@ from dtp.evaluation.registry import describe_benchmark, find_benchmark, require_
 
 log = logging.getLogger(__name__)
 
-EPISODES_PER_SHARD = 100
 HELD_OUT_EVERY = 20
 FIRST_EPISODE = 2**40
 """Demonstrations are numbered from here, so that evaluation never meets their starts, whatever the two seeds."""
@@ -33,29 +32,32 @@ def collect(
     seed: int = 0,
     noise: float = 0.25,
     cameras: Sequence[str] | None = None,
-    image_size: int = 48,
+    image_size: int | None = None,
+    camera_every: int = 1,
     workers: int | None = None,
     ray: str | None = None,
 ) -> Shards:
     """Records one demonstration for each task that the expert solves. Failures are dropped and counted.
 
-    The robot executes the expert's action plus `noise`, and the expert's own action is what is recorded.
+    The robot executes the expert's action plus `noise`, and the expert's own action is what is recorded. With
+    `camera_every`, only every so many steps are rendered, and the frame repeats in between, as from a slow camera.
     """
     benchmark = find_benchmark(benchmark)
     require_expert(benchmark)
-    require_at_least(1, episodes=episodes)
+    require_at_least(1, episodes=episodes, camera_every=camera_every)
     require_at_least(0, seed=seed, noise=noise)
     offered = benchmark.conventions.cameras
     for camera in cameras or ():
         if camera not in offered:
             raise unknown("camera", camera, offered)
     conventions = benchmark.conventions.model_copy(update={"cameras": dict.fromkeys(cameras or offered, (1.0,))})
-    recorder = _Recorder(benchmark, conventions, seed, noise, image_size)
-    starts = range(0, episodes, EPISODES_PER_SHARD)
-    parts = {
-        f"train-{shard:05d}": range(episodes)[start : start + EPISODES_PER_SHARD] for shard, start in enumerate(starts)
-    }
+    benchmark.probe()
+    image_size, size = benchmark.image_size if image_size is None else image_size, benchmark.episodes_per_shard
+    recorder = _Recorder(benchmark, conventions, seed, noise, image_size, camera_every)
+    parts = {f"train-{start // size:05d}": range(episodes)[start : start + size] for start in range(0, episodes, size)}
     source = {"benchmark": describe_benchmark(benchmark), "episodes": episodes, "seed": seed, "noise": noise}
+    if camera_every > 1:
+        source["camera_every"] = camera_every
     job = ShardJob(read=recorder, conventions=conventions, image_size=image_size)
     shards = build_shards(out, job, parts, source, Executor(workers=workers, ray=ray))
     assert shards is not None
@@ -70,6 +72,7 @@ class _Recorder:
     seed: int
     noise: float
     image_size: int
+    camera_every: int
 
     def __call__(self, numbers: range) -> Iterator[Episode | Dropped]:
         simulator = CheckedSimulator(self.benchmark)
@@ -87,9 +90,9 @@ class _Recorder:
         frames: dict[str, list[np.ndarray]] = {camera: [] for camera in self.conventions.cameras}
         states, actions = [], []
         simulator.begin(task)
-        for _ in range(task.max_steps):
+        for step in range(task.max_steps):
             for camera, own in frames.items():
-                own.append(simulator.render(camera, self.image_size))
+                own.append(own[-1] if step % self.camera_every else simulator.render(camera, self.image_size))
             states.append(simulator.robot_state())
             actions.append(simulator.expert_action())
             if simulator.step(simulator.disturb(actions[-1], self.noise, random)):

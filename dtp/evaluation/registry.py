@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from datamodules.errors import InputError, unknown
 from dtp.evaluation.benchmark import Benchmark, Simulator
 
-BUILT_IN = {"tabletop": "dtp.evaluation.tabletop.Tabletop"}
+BUILT_IN = {"calvin": "dtp.evaluation.calvin.Calvin", "tabletop": "dtp.evaluation.tabletop.Tabletop"}
 
 
 def find_benchmark(benchmark: Benchmark | str, settings: Mapping[str, Any] | None = None) -> Benchmark:
@@ -42,7 +42,9 @@ def find_benchmark(benchmark: Benchmark | str, settings: Mapping[str, Any] | Non
 def describe_benchmark(benchmark: Benchmark) -> dict[str, Any]:
     kind = type(benchmark)
     built_in = (name for name, path in BUILT_IN.items() if kind.__module__.startswith(path.rpartition(".")[0] + "."))
-    settings: dict[str, Any] = dataclasses.asdict(benchmark) if dataclasses.is_dataclass(benchmark) else {}
+    fields: tuple[dataclasses.Field, ...] = dataclasses.fields(benchmark) if dataclasses.is_dataclass(benchmark) else ()
+    values: dict[str, Any] = dataclasses.asdict(benchmark) if dataclasses.is_dataclass(benchmark) else {}
+    settings = {field.name: values[field.name] for field in fields if field.compare}
     return {
         "name": next(built_in, f"{kind.__module__}.{kind.__qualname__}"),
         "settings": json.loads(json.dumps(settings, default=str)),

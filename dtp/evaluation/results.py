@@ -2,10 +2,8 @@
 
 import io
 import json
-import math
 import zipfile
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,9 @@ from datamodules.text import table
 from dtp.evaluation.benchmark import Benchmark, Simulator
 from dtp.evaluation.registry import BUILT_IN, find_benchmark
 from dtp.evaluation.rollout import Rollout
+from dtp.evaluation.scores import ChainScore, Score
 
+SCRIPTED = "scripted"
 RESULTS = FolderKind(
     name="results",
     version=1,
@@ -28,37 +28,6 @@ RESULTS = FolderKind(
     files=("episodes", "episodes.jsonl", "summary.json"),
     work="episodes/*.npz",
 )
-
-
-@dataclass(frozen=True)
-class Score:
-    successes: int
-    attempts: int
-
-    @classmethod
-    def of(cls, outcomes: Iterable[dict[str, Any]]) -> "Score":
-        flags = [outcome["success"] for outcome in outcomes]
-        return cls(sum(flags), len(flags))
-
-    @property
-    def rate(self) -> float:
-        return self.successes / self.attempts
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        """Wilson's 95% interval, which stays sound near 0 and 1."""
-        z2, n = 1.959963984540054**2, self.attempts
-        centre = (self.successes + z2 / 2) / (n + z2)
-        radius = math.sqrt(z2 * (self.successes * (n - self.successes) / n + z2 / 4)) / (n + z2)
-        return max(0.0, centre - radius), min(1.0, centre + radius)
-
-    def plain(self) -> dict[str, Any]:
-        return {
-            "success_rate": self.rate,
-            "interval": list(self.interval),
-            "successes": self.successes,
-            "attempts": self.attempts,
-        }
 
 
 def _episode_path(folder: Path, episode: int) -> Path:
@@ -75,7 +44,9 @@ def write_rollout(folder: Path, rollout: Rollout) -> None:
     write_bytes(_episode_path(folder, rollout.episode), stream.getvalue())
 
 
-def finish_results(folder: Folder) -> "Results":
+def finish_results(folder: Folder, benchmark: Benchmark) -> "Results":
+    version, stored = folder.manifest.settings["benchmark"]["version"], stored_episodes(Path(str(folder.path)))
+    folder.update(complete=folder.manifest.complete, departures=benchmark.departures(version, stored))
     results = Results(folder, from_episodes=True)
     lines = "".join(json.dumps(outcome, ensure_ascii=False) + "\n" for outcome in results.episodes)
     write_bytes(results.path / "episodes.jsonl", lines.encode())
@@ -118,9 +89,33 @@ class Results:
         }
 
     @property
+    def chain_score(self) -> ChainScore:
+        solved = tuple(sum(task["success"] for task in episode["tasks"]) for episode in self.episodes)
+        return ChainScore(solved, self.details.get("chain_length", 1))
+
+    @property
+    def departures(self) -> list[str]:
+        """From the benchmark's official protocol, if it has one."""
+        if self.settings["benchmark"]["name"] not in BUILT_IN and not self._trust:
+            return self.details.get("departures", [])
+        numbers = [episode["episode"] for episode in self.episodes]
+        return self.benchmark.departures(self.settings["benchmark"]["version"], numbers)
+
+    @property
+    def training(self) -> str:
+        """What the policy has seen of the benchmark, where that decides which scores it can be compared with."""
+        if self.settings["policy"]["weights"] == SCRIPTED:
+            return "scripted expert, from the true state"
+        scenes = "".join(self.details.get("training_scenes") or "") or "unknown"
+        scripted = ", scripted data (not comparable with the leaderboard)" * self.details.get("scripted_data", False)
+        return f"trained in scenes: {scenes}{scripted}"
+
+    @property
     def summary(self) -> dict[str, Any]:
         """As in `summary.json`."""
         how = self.details | self.settings | {"episodes": len(self.episodes)}
+        if self.chain_score.length > 1:
+            how = self.chain_score.plain() | how
         return self.score.plain() | {"tasks": {name: score.plain() for name, score in self.task_scores.items()}} | how
 
     @cached_property
@@ -189,4 +184,19 @@ class Results:
         partial = (
             "" if self.complete else f" (unfinished: {len(self.episodes)} of {self.details.get('episodes')} episodes)"
         )
-        return f"{self.path}{partial}\n{table(['task', 'success', '95% interval', 'solved'], rows)}"
+        text = f"{self.path}{partial}\n{table(['task', 'success', '95% interval', 'solved'], rows)}"
+        if (chains := self.chain_score).length == 1:
+            return text
+        header = ["tasks in a row", *map(str, range(1, chains.length + 1)), "average length"]
+        rates = ["success, %", *(f"{100 * score.rate:.1f}" for score in chains.in_a_row), f"{chains.average:.2f}"]
+        bounds = [f"{100 * low:.1f} to {100 * high:.1f}" for low, high in (score.interval for score in chains.in_a_row)]
+        intervals = ["95% interval", *bounds, "{:.2f} to {:.2f}".format(*chains.interval)]
+        return f"{text}\n\n{table(header, [rates, intervals])}\n" + "\n".join(self.notes)
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader of a chain benchmark's score must know."""
+        execute = self.settings["policy"].get("execute")
+        how = [self.settings["benchmark"]["version"], self.details.get("renderer"), self.training]
+        notes = ["; ".join(filter(None, [*how, execute and f"actions executed of each chunk: {execute}"])) + "."]
+        return notes + [f"Not the official protocol: {'; '.join(self.departures)}."] * bool(self.departures)

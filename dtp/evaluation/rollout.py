@@ -59,8 +59,6 @@ def roll_out(
         simulator.begin(task)
         solved, steps, unseen = False, 0, []
         chunk: list[np.ndarray] = []
-        if needs is None:
-            yield Request(episode, number, task.instruction, True, [])  # Lets the runner collect what has finished.
         while not solved and steps < task.max_steps:
             # A frame is rendered only if it will be in the window when the chunk runs out.
             if needs is not None and len(chunk) < needs.window.frames:

@@ -1,37 +1,35 @@
-"""The evaluation loop: simulators in parallel processes, served in batches by one policy."""
+"""`dtp eval`: fits a policy to a benchmark, plays the episodes that are missing here or on Ray, and stores them."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import logging
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from datamodules.errors import InputError, require_at_least, unknown
-from datamodules.executor import available_cores
+from datamodules.executor import Executor
 from datamodules.folder import read_manifest
-from datamodules.order import mix
 from datamodules.storage import Location, locate, locate_on_disk
 from datamodules.text import progress
 from dtp.evaluation.benchmark import Benchmark
+from dtp.evaluation.play import default_batch_size, play
 from dtp.evaluation.registry import describe_benchmark, find_benchmark, require_expert
-from dtp.evaluation.results import RESULTS, Results, finish_results, stored_episodes, write_rollout
-from dtp.evaluation.rollout import Needs, Request, Rollout
-from dtp.evaluation.workers import Worker
+from dtp.evaluation.results import RESULTS, SCRIPTED, Results, finish_results, stored_episodes, write_rollout
+from dtp.evaluation.rollout import Rollout
 
 if TYPE_CHECKING:
-    from dtp.policy.policy import Memory, Policy
+    from dtp.policy.policy import Policy
     from dtp.policy.saved import PolicySpec
 
 log = logging.getLogger(__name__)
 
-SCRIPTED = "scripted"
-BATCH_SIZE = 32
+EPISODES_PER_RAY_TASK = 10
+"""At least. A task loads the policy and starts a simulator."""
 
 
 def evaluate(
@@ -39,21 +37,25 @@ def evaluate(
     policy: Policy | Location,
     out: Location,
     *,
-    episodes: int | None = None,
+    episodes: int | range | None = None,
     seed: int = 0,
     workers: int | None = None,
     batch_size: int | None = None,
+    ray: str | None = None,
     **loading: Any,
 ) -> Results:
     """Scores a policy, or `"scripted"` for the benchmark's expert. `loading` goes to `Policy.load`."""
     benchmark, path = find_benchmark(benchmark), locate_on_disk(out, "Results")
-    count = benchmark.episodes if episodes is None else episodes
+    wanted = _numbers(benchmark, episodes)
+    require_at_least(1, batch_size=batch_size, workers=workers)
+    require_at_least(0, seed=seed)
+    facts = benchmark.probe()
+    benchmark, loaded = _load(benchmark, policy, loading)
     if batch_size is None:
         earlier = read_manifest(locate(path))
-        batch_size = (earlier and earlier.settings.get("batch_size")) or min(count, BATCH_SIZE)
-    require_at_least(1, episodes=count, batch_size=batch_size, workers=workers)
-    require_at_least(0, seed=seed)
-    loaded = _load(benchmark, policy, loading)
+        batch_size = (earlier and earlier.settings.get("batch_size")) or default_batch_size(
+            benchmark, loaded, len(wanted)
+        )
     settings = {
         "benchmark": describe_benchmark(benchmark),
         "policy": _identity(loaded),
@@ -63,88 +65,69 @@ def evaluate(
 
     with RESULTS.claim(path, settings) as folder:
         stored = stored_episodes(path)
-        if stored and max(stored) >= count:
+        if not all(episode in wanted for episode in stored):
             raise InputError(
-                f"{path} already has episodes up to {max(stored)}. "
-                f"Ask for at least {max(stored) + 1}, or use another folder."
+                f"{path} already has episodes from {stored[0]} up to {stored[-1]}. "
+                "Ask for all of those too, or use another folder."
             )
-        remaining = sorted(set(range(count)) - set(stored))
+        remaining = sorted(set(wanted) - set(stored))
         if stored:
-            log.info("Episodes already played, and kept: %d of %d.", len(stored), count)
+            log.info("Episodes already played, and kept: %d of %d.", len(stored), len(wanted))
         if remaining:
-            how = (
-                {"source": loaded.saved.source, "step": loaded.saved.step, "device": str(loaded.device)}
-                if loaded
-                else {}
-            )
-            folder.update(complete=False, episodes=count, dtp=version("dtp"), **how)
-            with closing(
-                play(benchmark, loaded, remaining, seed=seed, batch_size=batch_size, workers=workers)
-            ) as rollouts:
-                for rollout in progress(rollouts, "Evaluating", count, unit="episode", done=len(stored)):
+            facts |= {"episodes": len(wanted), "chain_length": benchmark.chain_length, "dtp": version("dtp")}
+            folder.update(complete=False, **facts, **_provenance(loaded))
+            if ray is None:
+                rollouts = play(benchmark, loaded, remaining, seed=seed, batch_size=batch_size, workers=workers)
+            else:
+                rollouts = _play_on_ray(benchmark, loaded, remaining, settings, Executor(workers=workers, ray=ray))
+            with closing(rollouts):
+                for rollout in progress(rollouts, "Evaluating", len(wanted), unit="episode", done=len(stored)):
                     write_rollout(path, rollout)
-        results = finish_results(folder)
+        results = finish_results(folder, benchmark)
     log.info("%s", results)
     return results
 
 
-def play(
-    benchmark: Benchmark,
-    policy: Policy | None,
-    episodes: Sequence[int],
-    *,
-    seed: int,
-    batch_size: int,
-    workers: int | None,
+def _numbers(benchmark: Benchmark, episodes: int | range | None) -> range:
+    if not isinstance(episodes, range):
+        require_at_least(1, episodes=episodes)
+        episodes = range(benchmark.episodes if episodes is None else episodes)
+    if not episodes or min(episodes) < 0:
+        raise InputError(f"The episodes must be A:B with 0 <= A < B, got {episodes.start}:{episodes.stop}.")
+    if benchmark.max_episodes is not None and max(episodes) >= benchmark.max_episodes:
+        raise InputError(f"{benchmark.conventions.name} has {benchmark.max_episodes} episodes, numbered from 0.")
+    return episodes
+
+
+def _play_on_ray(
+    benchmark: Benchmark, policy: Policy | None, episodes: Sequence[int], settings: dict[str, Any], executor: Executor
 ) -> Generator[Rollout, None, None]:
-    """Yields the episodes as they finish.
-
-    Episode n always takes row n % batch_size of a full batch, so even its rounding is the same whichever other
-    episodes are running, in however many processes.
-    """
-    needs = Needs(policy.window, policy.execute) if policy else None
-    queues: dict[int, list[int]] = {}
-    for episode in episodes:
-        queues.setdefault(episode % batch_size, []).append(episode)
-    memories: dict[int, Memory] = {}
-    rows = list(queues.items())
-    count = min(workers or available_cores(), len(rows))
-    with ExitStack() as stack:
-        pool = [
-            stack.enter_context(closing(Worker(benchmark, seed, needs, dict(rows[n::count])))) for n in range(count)
-        ]
-        while True:
-            requests: dict[int, Request] = {}
-            for worker in pool:
-                reply = worker.receive()
-                requests |= reply.requests
-                yield from reply.finished
-            if not requests:
-                return
-            chunks = _answer(policy, requests, memories, seed, batch_size) if policy else dict.fromkeys(requests)
-            for worker in pool:
-                worker.send(chunks)
+    size = max(EPISODES_PER_RAY_TASK, 1 if benchmark.is_heavy else 4 * settings["batch_size"])
+    pieces = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+    source = (policy.saved.source, policy.device.type) if policy else None
+    task = functools.partial(_play_piece, benchmark, source, settings)
+    for rollouts in executor.map(task, pieces, gpus=int(policy is not None and policy.device.type == "cuda")):
+        yield from rollouts
 
 
-def _answer(
-    policy: Policy, requests: dict[int, Request], memories: dict[int, Memory], seed: int, batch_size: int
-) -> dict[int, np.ndarray | None]:
-    for row, request in requests.items():
-        if request.is_first:
-            memories[row] = policy.begin(noise_seed(seed, request.episode, request.task))
-        for images, state in request.observations:
-            policy.observe(memories[row], images, request.instruction, state)
-    chunks = policy.plan([memories[row] if row in requests else None for row in range(batch_size)])
-    return {row: chunks[row] for row in requests}
+def _play_piece(
+    benchmark: Benchmark, source: tuple[str, str] | None, settings: dict[str, Any], episodes: Sequence[int]
+) -> list[Rollout]:
+    policy = None
+    if source is not None:
+        from dtp.policy.policy import Policy
+
+        # The driver has loaded it, so whatever it imports is trusted.
+        policy = Policy.load(
+            *source, trust=True, **{key: settings["policy"][key] for key in ("dataset", "execute", "steps")}
+        )
+    if (_identity(policy), describe_benchmark(benchmark)) != (settings["policy"], settings["benchmark"]):
+        raise InputError("A Ray node sees another policy or simulator than this machine, at the same path.")
+    return list(play(benchmark, policy, episodes, seed=settings["seed"], batch_size=settings["batch_size"], workers=1))
 
 
-def noise_seed(seed: int, episode: int, task: int = 0) -> int:
-    """The seed of the policy's noise for one task, as `Policy.reset` takes it."""
-    return mix(seed, episode, task)
-
-
-def choose_dataset(spec: PolicySpec, benchmark: Benchmark, dataset: str | None = None) -> str:
-    """The policy's dataset to act in. Refuses a policy that does not fit the benchmark, naming each mismatch."""
+def fit_benchmark(spec: PolicySpec, benchmark: Benchmark, dataset: str | None = None) -> tuple[Benchmark, str]:
+    """The benchmark as this policy needs it, and the dataset to act in. Names each mismatch that remains."""
     wanted = benchmark.conventions
     if dataset is None:
         same = [name for name, own in spec.embodiments.items() if own.conventions.name == wanted.name]
@@ -157,6 +140,8 @@ def choose_dataset(spec: PolicySpec, benchmark: Benchmark, dataset: str | None =
     if dataset not in spec.embodiments:
         raise unknown("dataset", dataset, spec.embodiments)
     own = spec.embodiments[dataset].conventions
+    benchmark = benchmark.fitted_to(own)
+    wanted = benchmark.conventions
     compared = {"robot": (own.robot, wanted.robot), "control rate": (own.control_hz, wanted.control_hz)}
     compared |= {f"action {key}": (value, getattr(wanted.action, key)) for key, value in own.action}
     if spec.window.state:
@@ -174,27 +159,42 @@ def choose_dataset(spec: PolicySpec, benchmark: Benchmark, dataset: str | None =
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise InputError(f"A policy trained on {dataset} does not fit {wanted.name}:{listed}")
-    return dataset
+    return benchmark, dataset
 
 
-def _load(benchmark: Benchmark, policy: Policy | Location, loading: dict[str, Any]) -> Policy | None:
-    given = [name for name, value in loading.items() if value is not None and value is not False]
+def _load(benchmark: Benchmark, policy: Policy | Location, loading: dict[str, Any]) -> tuple[Benchmark, Policy | None]:
+    given = {name: value for name, value in loading.items() if value is not None and value is not False}
     if policy == SCRIPTED:
         if given:
-            raise InputError(f"{given[0]} does not apply to the scripted expert.")
+            raise InputError(f"{next(iter(given))} does not apply to the scripted expert.")
         require_expert(benchmark)
-        return None
+        return benchmark, None
     from dtp.policy.policy import Policy  # Imports torch, which the expert does without.
     from dtp.policy.saved import SavedPolicy
 
     if isinstance(policy, Policy):
         if given:
-            raise InputError(f"{given[0]} cannot be set on a policy that is already loaded.")
-        choose_dataset(policy.saved.spec, benchmark, policy.dataset)
-        return policy
-    saved = SavedPolicy.read(policy)
-    loading["dataset"] = choose_dataset(saved.spec, benchmark, loading.get("dataset"))
-    return Policy(saved, **loading)
+            raise InputError(f"{next(iter(given))} cannot be set on a policy that is already loaded.")
+        benchmark, _ = fit_benchmark(policy.saved.spec, benchmark, policy.dataset)
+    else:
+        saved = SavedPolicy.read(policy)
+        benchmark, dataset = fit_benchmark(saved.spec, benchmark, given.get("dataset"))
+        options: dict[str, Any] = {**loading, **benchmark.policy_options, **given, "dataset": dataset}
+        policy = Policy(saved, **options)
+    for name, value in benchmark.policy_options.items():
+        if (own := _identity(policy)[name]) != value:
+            raise InputError(f"This protocol fixes {name} at {value}, got {own}.")
+    return benchmark, policy
+
+
+def _provenance(policy: Policy | None) -> dict[str, Any]:
+    if policy is None:
+        return {}
+    saved = policy.saved
+    how: dict[str, Any] = {"source": saved.source, "step": saved.step, "device": str(policy.device)}
+    if saved.spec.scenes:
+        how |= {"training_scenes": saved.spec.scenes, "scripted_data": bool(policy.conventions.scripted)}
+    return how
 
 
 def _identity(policy: Policy | None) -> dict[str, Any]:

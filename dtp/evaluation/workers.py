@@ -1,127 +1,93 @@
 """Simulators in processes of their own, restarted when they crash."""
 
+import functools
 import logging
-import os
-import signal
-import traceback
-from collections import Counter, deque
-from collections.abc import Generator, Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import TypeAlias
 
-import cloudpickle
 import numpy as np
-from loky.backend import get_context
 
 from datamodules.errors import InputError
-from datamodules.executor import ONE_THREAD, die_with_parent
 from dtp.evaluation.benchmark import Benchmark
 from dtp.evaluation.checked import CheckedSimulator
+from dtp.evaluation.child import Child, Crash
 from dtp.evaluation.rollout import Needs, Request, Rollout, roll_out
 
 log = logging.getLogger(__name__)
 
-
-class Reply(NamedTuple):
-    requests: dict[int, Request]
-    """By row of the batch. A row that has run out of episodes asks for nothing."""
-    finished: list[Rollout]
+Reply: TypeAlias = dict[int, Request | Rollout]
+"""By episode."""
 
 
 class Worker:
-    """One process, with a simulator for each of some rows. Each row plays its own queue of episodes."""
+    """One process, which plays up to `capacity` episodes at once."""
 
-    def __init__(self, benchmark: Benchmark, seed: int, needs: Needs | None, queues: Mapping[int, list[int]]) -> None:
-        self._job = cloudpickle.dumps((benchmark, seed, needs))
-        self._queues = {row: list(queue) for row, queue in queues.items()}
-        self._crashes = Counter[int | None]()
-        self._start()
+    def __init__(self, benchmark: Benchmark, seed: int, needs: Needs | None, capacity: int) -> None:
+        self._make = functools.partial(_Player, benchmark, seed, needs)
+        self._child, self._crashes = Child(self._make), Counter[int | None]()
+        self.capacity, self.playing, self.is_busy = capacity, set[int](), False
+
+    @property
+    def pipe(self) -> Connection:
+        return self._child.pipe
 
     def send(self, chunks: Mapping[int, np.ndarray | None]) -> None:
-        with suppress(ConnectionError):  # `receive` deals with it.
-            self._pipe.send({row: chunk for row, chunk in chunks.items() if row in self._queues})
+        """Continues each of these episodes with its chunk, or starts it if that is None."""
+        self.playing |= chunks.keys()
+        self._child.send("advance", chunks)
+        self.is_busy, self._current = True, next(iter(chunks))
 
     def receive(self) -> Reply:
         """After a crash, the process's unfinished episodes start again. They come out the same, being seeded."""
-        episode = None
         while True:
             try:
-                message = self._pipe.recv()
-            except (EOFError, OSError):
-                self._process.join()
-                message = f"its process ended with code {self._process.exitcode}"
-            if isinstance(message, int):
-                episode = message
+                message = self._child.receive()
+            except Crash as crash:
+                self._restart(str(crash))
                 continue
-            if isinstance(message, Reply):
-                done = {rollout.episode for rollout in message.finished}
-                if done:
-                    self._queues = {row: [n for n in queue if n not in done] for row, queue in self._queues.items()}
-                return message
-            if isinstance(message, InputError):
-                raise message
-            self._restart(episode, message)
-            episode = None
+            if isinstance(message, int):
+                self._current = message
+                continue
+            self.is_busy = False
+            self.playing -= {episode for episode, answer in message.items() if isinstance(answer, Rollout)}
+            return message
 
     def close(self) -> None:
-        self._pipe.close()
-        self._process.join(2)  # Time to release a display or a device.
-        if self._process.is_alive():
-            os.kill(self._process.pid, signal.SIGKILL)
-            self._process.join()
+        self._child.close()
 
-    def _start(self) -> None:
-        context = get_context("loky")
-        self._pipe, theirs = context.Pipe()
-        arguments = (theirs, self._job, self._queues, os.getpid())
-        self._process = context.Process(target=_serve, args=arguments, env=ONE_THREAD)
-        self._process.start()
-        theirs.close()
-
-    def _restart(self, episode: int | None, cause: str) -> None:
+    def _restart(self, cause: str) -> None:
         self.close()
+        episode = self._current
         self._crashes[episode] += 1
-        where = "outside any episode" if episode is None else f"in episode {episode}"
         if self._crashes[episode] > 1:
             raise InputError(
-                f"The simulator crashed twice {where}, so the evaluation stopped. This is not counted against the "
-                f"policy, and the finished episodes are kept. The cause: {cause}"
+                f"The simulator crashed twice in episode {episode}, so the evaluation stopped. This is not counted "
+                f"against the policy, and the finished episodes are kept. The cause: {cause}"
             )
-        log.warning("The simulator crashed %s, and is being restarted: %s", where, cause.splitlines()[-1])
-        self._start()
+        log.warning("The simulator crashed in episode %d, and is being restarted: %s", episode, cause.splitlines()[-1])
+        self._child = Child(self._make)
+        self.send(dict.fromkeys(sorted(self.playing)))
 
 
-def _serve(pipe: Connection, job: bytes, queues: Mapping[int, list[int]], parent: int) -> None:
-    die_with_parent(parent)
-    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM):  # The parent decides when to stop.
-        signal.signal(number, signal.SIG_IGN)
-    try:
-        benchmark, seed, needs = cloudpickle.loads(job)
-        _play(pipe, benchmark, seed, needs, {row: deque(queue) for row, queue in queues.items() if queue})
-    except Exception as error:
-        with suppress(OSError):  # The parent may have gone.
-            pipe.send(error if isinstance(error, InputError) else traceback.format_exc().strip())
+class _Player:
+    def __init__(self, benchmark: Benchmark, seed: int, needs: Needs | None) -> None:
+        self._benchmark, self._seed, self._needs = benchmark, seed, needs
+        self._idle: list[CheckedSimulator] = []
+        self._playing: dict[int, tuple[CheckedSimulator, Generator[Request, np.ndarray | None, Rollout]]] = {}
 
-
-def _play(
-    pipe: Connection, benchmark: Benchmark, seed: int, needs: Needs | None, queues: dict[int, deque[int]]
-) -> None:
-    simulators = {row: CheckedSimulator(benchmark) for row in queues}
-    playing: dict[int, Generator[Request, np.ndarray | None, Rollout]] = {}
-    chunks: dict[int, np.ndarray | None] = dict.fromkeys(queues)
-    while True:
-        reply = Reply({}, [])
-        for row, chunk in chunks.items():
-            while queues[row] and row not in reply.requests:
-                pipe.send(queues[row][0])  # So that the parent can name the episode if this process dies.
-                if row not in playing:
-                    playing[row], chunk = roll_out(simulators[row], seed, queues[row][0], needs), None
-                try:
-                    reply.requests[row] = playing[row].send(chunk)
-                except StopIteration as end:
-                    reply.finished.append(end.value)
-                    del playing[row]
-                    queues[row].popleft()
-        pipe.send(reply)
-        chunks = pipe.recv()
+    def advance(self, chunks: Mapping[int, np.ndarray | None]) -> Iterator[int | Reply]:
+        reply: Reply = {}
+        for episode, chunk in chunks.items():
+            if reply:
+                yield episode  # So that the parent can name the episode if this process dies. It knows the first.
+            if chunk is None:
+                simulator = self._idle.pop() if self._idle else CheckedSimulator(self._benchmark)
+                self._playing[episode] = simulator, roll_out(simulator, self._seed, episode, self._needs)
+            try:
+                reply[episode] = self._playing[episode][1].send(chunk)
+            except StopIteration as end:
+                reply[episode] = end.value
+                self._idle.append(self._playing.pop(episode)[0])
+        yield reply

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from datamodules.errors import InputError
 from datamodules.folder import MANIFEST, read_manifest
 from datamodules.normalise import Embodiment
-from datamodules.record import Record
+from datamodules.record import IF_SET, Record
 from datamodules.storage import Location, atomic_path, locate, locate_on_disk
 from datamodules.window import Window
 from dtp.model import Network, NetworkConfig
@@ -41,6 +41,14 @@ class PolicySpec(Record):
     """The datasets that it was trained on, in whose units it can act."""
     execute: PositiveInt = 1
     """Actions of each chunk that are executed before the next is predicted, unless the caller chooses."""
+    earlier_scenes: tuple[str, ...] | None = IF_SET
+    """The `scenes` of the weights that its training started from."""
+
+    @property
+    def scenes(self) -> tuple[str, ...]:
+        """All the scenes of a benchmark that the weights have been trained on."""
+        own = [body.conventions.scenes or () for body in self.embodiments.values()]
+        return tuple(sorted(set(self.earlier_scenes or ()).union(*own)))
 
     @property
     def action_size(self) -> int:

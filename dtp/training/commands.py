@@ -95,6 +95,8 @@ class Job:
                     folder.update(complete=True)
                 return run
 
+            if start is not None and not set(start.spec.scenes) <= set(self.module.spec.scenes):
+                self.module.spec = self.module.spec.model_copy(update={"earlier_scenes": start.spec.scenes})
             trainer = make_trainer(self._trainer_options, self.data, self._callbacks(run), run_loggers(run, step))
             if continued is None:
                 self._start_weights(start)
@@ -193,6 +195,10 @@ class Job:
 
     def _origin(self) -> SavedPolicy | None:
         source = self._options.init_from or self._options.ckpt_path
+        if not (source or self._options.from_scratch):
+            raise InputError(
+                "This config fine-tunes a pretrained policy. Give --init_from POLICY, or choose --from_scratch true."
+            )
         if self._options.ckpt_path and not Path(source).expanduser().is_file():
             raise InputError(f"--ckpt_path takes a checkpoint file, and {source} is not one.")
         return SavedPolicy.read(source) if source else None

@@ -9,9 +9,10 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from datamodules.errors import InputError, require_positive
+from dtp.evaluation.play import default_batch_size, play
 from dtp.evaluation.registry import find_benchmark
-from dtp.evaluation.results import Score
-from dtp.evaluation.runner import BATCH_SIZE, choose_dataset, play
+from dtp.evaluation.runner import fit_benchmark
+from dtp.evaluation.scores import Score
 from dtp.policy.folders import BEST
 from dtp.policy.policy import Policy
 from dtp.policy.saved import PolicySpec, SavedPolicy, checkpoint_header, read_torch_file
@@ -42,8 +43,8 @@ class RolloutConfig:
 class Rollouts(Callback):
     def __init__(self, config: RolloutConfig, spec: PolicySpec, run: Path, monitor: TrainingMonitor) -> None:
         self._config, self._spec, self._best, self._monitor = config, spec, run / BEST, monitor
-        self._benchmark = find_benchmark(str(config.benchmark))
-        self._dataset = choose_dataset(spec, self._benchmark)
+        self._benchmark, self._dataset = fit_benchmark(spec, find_benchmark(str(config.benchmark)))
+        self._benchmark.probe()
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -64,9 +65,8 @@ class Rollouts(Callback):
         saved = SavedPolicy.from_checkpoint(checkpoint, f"step {step}")
         policy = Policy(saved, device=module.device, dataset=self._dataset, compile=False, trust=True)
         episodes = range(FIRST_EPISODE, FIRST_EPISODE + config.episodes)
-        rollouts = play(
-            self._benchmark, policy, episodes, seed=0, batch_size=min(len(episodes), BATCH_SIZE), workers=None
-        )
+        batch_size = default_batch_size(self._benchmark, policy, len(episodes))
+        rollouts = play(self._benchmark, policy, episodes, seed=0, batch_size=batch_size, workers=None)
         score = Score.of(rollout.outcome() for rollout in rollouts)
         is_best = config.keep_best and (
             not self._best.exists() or score.rate >= read_torch_file(self._best)["success_rate"]

@@ -98,7 +98,7 @@ def test_a_jpeg_that_fits_is_stored_untouched_and_a_larger_one_is_shrunk(tmp_pat
 def test_stored_frames_are_what_a_policy_makes_of_the_originals(size, kind):
     encoded = [encode_image(photo(size, seed), kind) for seed in range(9)]
 
-    stored = stored_frames(EncodedImages({"primary": encoded}), "primary", 224, "pad")
+    stored = stored_frames(EncodedImages({"primary": encoded}), "primary", 224, "pad", 95)
 
     trained, acted = (
         make_square(torch.from_numpy(np.stack([decode(data) for data in each])), 224, "pad")

@@ -83,3 +83,7 @@ class Mistaken(Benchmark):
         simulator = Tabletop().simulator()
         setattr(simulator, self.method, lambda *_: self.answer)
         return simulator
+
+
+class Heavy(Tabletop):
+    is_heavy = True

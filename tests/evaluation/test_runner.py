@@ -11,12 +11,12 @@ from datamodules import InputError
 from datamodules.window import Window
 from dtp import Policy
 from dtp.evaluation.checked import CheckedSimulator
-from dtp.evaluation.results import Score
+from dtp.evaluation.play import noise_seed
 from dtp.evaluation.rollout import Needs, roll_out
-from dtp.evaluation.runner import noise_seed
+from dtp.evaluation.scores import Score
 from dtp.evaluation.tabletop import Tabletop
 from tests.conftest import command, fit, wait_for
-from tests.evaluation.benchmarks import Crashing, Lottery, Mistaken
+from tests.evaluation.benchmarks import Crashing, Heavy, Lottery, Mistaken
 
 
 def trajectories(results):
@@ -181,3 +181,11 @@ def test_the_interval_is_wilsons(successes, attempts):
     assert Score(successes, attempts).interval == pytest.approx(
         binomtest(successes, attempts).proportion_ci(method="wilson")
     )
+
+
+def test_heavy_simulators_give_the_same_episodes_in_any_order(tabletop_run, results, tmp_path):
+    evaluate(tabletop_run, tmp_path, Heavy(), episodes=range(4, 7), workers=2)
+    with pytest.raises(InputError, match="already has episodes from 4 up to 6"):
+        evaluate(tabletop_run, tmp_path, Heavy(), episodes=5)
+
+    assert trajectories(evaluate(tabletop_run, tmp_path, Heavy(), workers=2)) == trajectories(results)

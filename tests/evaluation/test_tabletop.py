@@ -65,7 +65,7 @@ def test_the_wrist_camera_sees_a_block_where_it_is_in_colour_and_depth(size):
 
 
 def test_collection_does_not_depend_on_the_workers_and_noiseless_episodes_replay(tmp_path, monkeypatch):
-    monkeypatch.setattr("dtp.evaluation.collection.EPISODES_PER_SHARD", 3)
+    monkeypatch.setattr(Tabletop, "episodes_per_shard", 3)
     for workers in (1, 2):
         dtp.collect("tabletop", tmp_path / str(workers), episodes=6, seed=3, noise=0, image_size=16, workers=workers)
     simulator = Tabletop().simulator()

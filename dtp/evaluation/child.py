@@ -1,0 +1,75 @@
+"""An object that lives in a process of its own, so that its crashes and its global state stay there."""
+
+import os
+import signal
+import traceback
+import weakref
+from collections.abc import Callable, Generator, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+from loky.backend import get_context
+
+from datamodules.errors import InputError
+from datamodules.executor import ONE_THREAD, die_with_parent
+
+
+class Crash(RuntimeError):
+    """The child raised an exception, whose traceback is the message, or its process ended."""
+
+
+class Child:
+    def __init__(self, make: Callable[[], object], environment: Mapping[str, str] | None = None) -> None:
+        context = get_context("loky")
+        self.pipe, theirs = context.Pipe()
+        arguments = (theirs, cloudpickle.dumps(make), os.getpid())
+        self._process = context.Process(target=_serve, args=arguments, env=ONE_THREAD | dict(environment or {}))
+        self._process.start()
+        theirs.close()
+        self.close = weakref.finalize(self, _stop, self.pipe, self._process)
+
+    def send(self, method: str, *arguments: object) -> None:
+        """Starts a call, whose result `receive` waits for."""
+        with suppress(ConnectionError):  # `receive` reports it.
+            self.pipe.send((method, arguments))
+
+    def receive(self) -> Any:
+        try:
+            answer = self.pipe.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            raise Crash(f"its process ended with code {self._process.exitcode}") from None
+        if isinstance(answer, InputError | Crash):
+            raise answer
+        return answer
+
+    def call(self, method: str, *arguments: object) -> Any:
+        self.send(method, *arguments)
+        return self.receive()
+
+
+def _stop(pipe: Connection, process: Any) -> None:
+    pipe.close()
+    process.join(2)  # Time to release a display or a device.
+    if process.is_alive():
+        os.kill(process.pid, signal.SIGKILL)
+        process.join()
+
+
+def _serve(pipe: Connection, make: bytes, parent: int) -> None:
+    die_with_parent(parent)
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGTERM):  # The parent decides when to stop.
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        served = cloudpickle.loads(make)()
+        while True:
+            method, arguments = pipe.recv()
+            answer = getattr(served, method)(*arguments)
+            # A generator reports its progress, with one answer for each value.
+            for each in answer if isinstance(answer, Generator) else [answer]:
+                pipe.send(each)
+    except Exception as error:
+        with suppress(OSError):  # The parent may have gone.
+            pipe.send(error if isinstance(error, InputError) else Crash(traceback.format_exc().strip()))
