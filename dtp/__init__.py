@@ -5,24 +5,28 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dtp.evaluation.collection import collect
-    from dtp.evaluation.results import load_results
     from dtp.evaluation.runner import evaluate
+    from dtp.inspection.comparison import compare
     from dtp.inspection.report import report
+    from dtp.inspection.study import load_results
+    from dtp.inspection.windows import score_windows
     from dtp.policy.policy import Policy
     from dtp.policy.saved import export
     from dtp.training.commands import fit
 
-__all__ = ["Policy", "collect", "evaluate", "export", "fit", "load_results", "report"]
+__all__ = ["Policy", "collect", "compare", "evaluate", "export", "fit", "load_results", "report", "score_windows"]
 
 # Imported on first use, so that `dtp --help` and the simulators' processes do not pay for torch.
 _HOMES = {
     "Policy": "policy.policy",
     "collect": "evaluation.collection",
+    "compare": "inspection.comparison",
     "evaluate": "evaluation.runner",
     "export": "policy.saved",
     "fit": "training.commands",
-    "load_results": "evaluation.results",
+    "load_results": "inspection.study",
     "report": "inspection.report",
+    "score_windows": "inspection.windows",
 }
 
 

@@ -19,7 +19,7 @@ def demo(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     from dtp.cli.main import main
     from dtp.configs import find_config
     from dtp.evaluation.results import load_results
-    from dtp.inspection.clips import write_montage
+    from dtp.inspection.montage import write_montage
 
     out, began = options.out.expanduser(), time.monotonic()
     configs = [word for config in ["demo", *options.config] if find_config(config) for word in ("--config", config)]

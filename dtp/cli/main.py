@@ -16,7 +16,7 @@ COMMANDS: Commands = {
     "validate": (policies.validate, "Score a checkpoint on held-out episodes."),
     "export": (policies.export, "Write a run or a checkpoint as a self-contained policy."),
     "eval": (rollouts.evaluate, "Score a policy in a simulator."),
-    "report": (rollouts.report, "Write results as one HTML page."),
+    "report": (rollouts.report, "Explain and compare results, as one HTML page or a table."),
 }
 
 

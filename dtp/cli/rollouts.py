@@ -101,10 +101,14 @@ def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 
 def report(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.add_argument("results", nargs="+", metavar="RESULTS")
-    parser.add_argument("--out", required=True, metavar="FILE.html")
+    parser.add_argument("results", nargs="+", metavar="RESULTS", help="later ones are compared with the first")
+    parser.add_argument("--out", required=True, metavar="FILE", help="a page (.html), or the score table (.csv, .tex)")
+    parser.add_argument("--clips", type=int, default=24, metavar="N", help="failures to show as clips (default: 24)")
+    parser.add_argument("--bundle", action="store_true", help="also store the clips in the results, for other machines")
+    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one for each core)")
     parser.add_argument("--trust", action="store_true", help="let the replays import a benchmark from outside dtp")
+    add_calvin_root(parser)
     options = parser.parse_args(arguments)
     from dtp.inspection.report import report
 
-    report(*options.results, out=options.out, trust=options.trust)
+    report(*vars(options).pop("results"), **vars(options))

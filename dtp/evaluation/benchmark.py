@@ -14,6 +14,7 @@ from jaxtyping import Float
 from datamodules.conventions import Conventions
 from datamodules.errors import require_positive
 from datamodules.images import Frame
+from dtp.evaluation.trace import Camera, Trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +63,10 @@ class Simulator(ABC):
         """Optional: a scripted expert, for `--policy scripted` and `dtp collect`."""
         raise NotImplementedError
 
+    def hand_path(self, actions: Float[np.ndarray, "step action"]) -> Float[np.ndarray, "step+1 3"]:
+        """Optional: where these actions would send the hand from here, if nothing were in the way."""
+        raise NotImplementedError
+
     def disturb(self, action: np.ndarray, noise: float, random: np.random.Generator) -> np.ndarray:
         """Optional: the expert's action with noise, so that demonstrations also show how to recover."""
         return action
@@ -86,6 +91,8 @@ class Benchmark(ABC):
     """Options of `Policy.load` that the protocol fixes."""
     is_heavy = False
     """Whether a simulator takes so much memory that each worker has just one."""
+    camera: Camera | None = None
+    """The first camera, if it is fixed: for the grasp errors, and for drawing actions over its picture."""
     image_size = 48
     episodes_per_shard = 100
     """With `image_size`, the defaults of `dtp collect`."""
@@ -104,6 +111,10 @@ class Benchmark(ABC):
     def departures(self, version: str, episodes: Sequence[int]) -> list[str]:
         """Optional: how results of this version and these episodes depart from the benchmark's official protocol."""
         return []
+
+    def trace(self, task: Mapping[str, Any], states: np.ndarray, actions: np.ndarray) -> Trace | None:
+        """Optional: one recorded task, for diagnosis. `task` is as in `episodes.jsonl`."""
+        return None
 
     def version(self) -> str:
         """Results and shards of another version are not continued. By default, a hash of this class's source file."""

@@ -12,7 +12,8 @@ from dtp.evaluation.benchmark import Benchmark, Simulator, Task
 class CheckedSimulator(Simulator):
     def __init__(self, benchmark: Benchmark) -> None:
         self._inner, self._conventions = benchmark.simulator(), benchmark.conventions
-        self.begin, self.disturb = self._inner.begin, self._inner.disturb  # type: ignore[method-assign]
+        for name in ("begin", "disturb", "picture", "hand_path"):
+            setattr(self, name, getattr(self._inner, name))
 
     def reset(self, seed: int, episode: int) -> Sequence[Task]:
         tasks = self._inner.reset(seed, episode)

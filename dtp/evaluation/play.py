@@ -47,7 +47,8 @@ def play(
     """
     needs = Needs(policy.window, policy.execute) if policy else None
     alone = benchmark.is_heavy or policy is None
-    count = min(workers or min(available_cores(), HEAVY_WORKERS if benchmark.is_heavy else BATCH_SIZE), len(episodes))
+    cores = min(available_cores(), HEAVY_WORKERS) if benchmark.is_heavy else available_cores()
+    count = min(workers or cores, len(episodes))
     in_flight = count if alone else min(batch_size, len(episodes))
     waiting, planner = _Waiting(episodes, batch_size), policy and Planner(policy, benchmark, seed, batch_size)
     requests: dict[int, Request] = {}
@@ -116,6 +117,13 @@ class Planner:
         for images, state in request.observations:
             self._policy.observe(self.memories[request.episode], images, request.instruction, state)
         return self.memories[request.episode]
+
+    def resume(self, episode: int, steps: Sequence[int]) -> None:
+        """Takes over an episode whose tasks have had so many steps, with the noise where it would be by now."""
+        first = 0 if self._keeps_history else len(steps) - 1
+        memory = self.memories[episode] = self._policy.begin(noise_seed(self._seed, episode, first))
+        for _ in range(sum(-(-count // self._policy.execute) for count in steps[first:])):
+            self._policy.draw_noise(memory)
 
     def answer(self, requests: Mapping[int, Request]) -> dict[int, np.ndarray]:
         left = {episode: self.observe(request) for episode, request in requests.items()}

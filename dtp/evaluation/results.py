@@ -25,7 +25,7 @@ RESULTS = FolderKind(
     name="results",
     version=1,
     command="dtp eval",
-    files=("episodes", "episodes.jsonl", "summary.json"),
+    files=("clips", "episodes", "episodes.jsonl", "summary.json"),
     work="episodes/*.npz",
 )
 
@@ -62,7 +62,7 @@ def load_results(location: Location, *, trust: bool = False) -> "Results":
 
 class Results:
     def __init__(self, folder: Folder, *, trust: bool = False, from_episodes: bool = False) -> None:
-        self.path, self.complete, self._trust = Path(str(folder.path)), folder.manifest.complete, trust
+        self.path, self.complete, self.trust = Path(str(folder.path)), folder.manifest.complete, trust
         self.settings, self.details = folder.manifest.settings, folder.manifest.details
         self.episodes: list[dict[str, Any]]
         """Each episode's outcome, as in `episodes.jsonl`."""
@@ -96,7 +96,7 @@ class Results:
     @property
     def departures(self) -> list[str]:
         """From the benchmark's official protocol, if it has one."""
-        if self.settings["benchmark"]["name"] not in BUILT_IN and not self._trust:
+        if self.settings["benchmark"]["name"] not in BUILT_IN and not self.trust:
             return self.details.get("departures", [])
         numbers = [episode["episode"] for episode in self.episodes]
         return self.benchmark.departures(self.settings["benchmark"]["version"], numbers)
@@ -121,7 +121,7 @@ class Results:
     @cached_property
     def benchmark(self) -> Benchmark:
         name = self.settings["benchmark"]["name"]
-        if name not in BUILT_IN and not self._trust:
+        if name not in BUILT_IN and not self.trust:
             raise InputError(
                 f"Replaying would import {name}, which is not part of dtp. "
                 "If you trust it, pass --trust, or trust=True in Python."
@@ -141,27 +141,27 @@ class Results:
             episode=episode, success=outcome["success"], tasks=outcome["tasks"], actions=actions, states=states
         )
 
-    def replay(self, episode: int) -> Iterator[Simulator]:
+    def replay(self, episode: int | Rollout, simulator: Simulator | None = None) -> Iterator[Simulator]:
         """Yields the simulator at the start and after each step, having checked that its state is the recorded one."""
-        rollout, simulator = self.rollout(episode), self.benchmark.simulator()
-        tasks, step = simulator.reset(self.settings["seed"], episode), 0
-
-        def checked() -> Simulator:
-            if not np.allclose(simulator.world_state(), rollout.states[step], rtol=0, atol=1e-6):
-                raise InputError(
-                    f"The replay of episode {episode} leaves the recorded state at step {step}. It was recorded with "
-                    f"{self.settings['benchmark']['version']!r}, perhaps on another kind of CPU; "
-                    f"this is {self.benchmark.version()!r}."
-                )
-            return simulator
-
-        yield checked()
+        rollout = episode if isinstance(episode, Rollout) else self.rollout(episode)
+        simulator = simulator or self.benchmark.simulator()
+        tasks, step = simulator.reset(self.settings["seed"], rollout.episode), 0
+        self.require_recorded(rollout, step, simulator.world_state())
+        yield simulator
         for task, tried in zip(tasks, rollout.tasks, strict=False):
             simulator.begin(task)
             for _ in range(tried["steps"]):
                 simulator.step(rollout.actions[step].copy())
-                step += 1
-                yield checked()
+                self.require_recorded(rollout, step := step + 1, simulator.world_state())
+                yield simulator
+
+    def require_recorded(self, rollout: Rollout, step: int, state: np.ndarray) -> None:
+        if not np.allclose(state, rollout.states[step], rtol=0, atol=1e-6):
+            raise InputError(
+                f"The replay of episode {rollout.episode} leaves the recorded state at step {step}. It was recorded "
+                f"with {self.settings['benchmark']['version']!r}, perhaps on another kind of CPU; "
+                f"this is {self.benchmark.version()!r}."
+            )
 
     def frames(self, episode: int, camera: str | None = None, size: int = 224) -> Frames:
         """The episode as pictures, by default from the benchmark's first camera."""
@@ -181,22 +181,30 @@ class Results:
             ]
             for name, score in [*self.task_scores.items(), ("all episodes", self.score)]
         ]
-        partial = (
-            "" if self.complete else f" (unfinished: {len(self.episodes)} of {self.details.get('episodes')} episodes)"
-        )
-        text = f"{self.path}{partial}\n{table(['task', 'success', '95% interval', 'solved'], rows)}"
-        if (chains := self.chain_score).length == 1:
-            return text
-        header = ["tasks in a row", *map(str, range(1, chains.length + 1)), "average length"]
-        rates = ["success, %", *(f"{100 * score.rate:.1f}" for score in chains.in_a_row), f"{chains.average:.2f}"]
-        bounds = [f"{100 * low:.1f} to {100 * high:.1f}" for low, high in (score.interval for score in chains.in_a_row)]
-        intervals = ["95% interval", *bounds, "{:.2f} to {:.2f}".format(*chains.interval)]
-        return f"{text}\n\n{table(header, [rates, intervals])}\n" + "\n".join(self.notes)
+        text = f"{self.path}\n{table(['task', 'success', '95% interval', 'solved'], rows)}"
+        if (chains := self.chain_score).length > 1:
+            header = ["tasks in a row", *map(str, range(1, chains.length + 1)), "average length"]
+            rates = ["success, %", *(f"{100 * score.rate:.1f}" for score in chains.in_a_row), f"{chains.average:.2f}"]
+            bounds = [
+                f"{100 * low:.1f} to {100 * high:.1f}" for low, high in (each.interval for each in chains.in_a_row)
+            ]
+            text += "\n\n" + table(
+                header, [rates, ["95% interval", *bounds, "{:.2f} to {:.2f}".format(*chains.interval)]]
+            )
+        return "\n".join([text, *self.notes])
 
     @property
     def notes(self) -> list[str]:
-        """What a reader of a chain benchmark's score must know."""
-        execute = self.settings["policy"].get("execute")
-        how = [self.settings["benchmark"]["version"], self.details.get("renderer"), self.training]
-        notes = ["; ".join(filter(None, [*how, execute and f"actions executed of each chunk: {execute}"])) + "."]
-        return notes + [f"Not the official protocol: {'; '.join(self.departures)}."] * bool(self.departures)
+        """What a reader of the score must know."""
+        notes = []
+        if not self.complete:
+            notes.append(f"Partial: {len(self.episodes)} of {self.details.get('episodes')} episodes are finished.")
+        if self.chain_score.length > 1:
+            execute = self.settings["policy"].get("execute")
+            how = [self.settings["benchmark"]["version"], self.details.get("renderer"), self.training]
+            notes.append(
+                "; ".join(filter(None, [*how, execute and f"actions executed of each chunk: {execute}"])) + "."
+            )
+        if self.departures:
+            notes.append(f"Not the official protocol: {'; '.join(self.departures)}.")
+        return notes

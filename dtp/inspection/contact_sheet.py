@@ -18,10 +18,16 @@ _TITLE, _CAPTION, _GAP = 22, 32, 4
 
 
 def write_contact_sheet(mixture: Mixture, out: Location) -> None:
-    """One row for each stored view, with the middle frame of episodes from all through the dataset."""
     path = locate(out)
     if path.suffix.lower() != ".png":
         raise InputError(f"The contact sheet's name must end in .png, got {out}.")
+    stream = io.BytesIO()
+    contact_sheet(mixture).save(stream, "PNG")
+    write_bytes(path, stream.getvalue())
+
+
+def contact_sheet(mixture: Mixture) -> Image.Image:
+    """One row for each stored view, with the middle frame of episodes from all through the dataset."""
     views = sum(len(shards.conventions.all_views) for shards in mixture.datasets.values())
     height = views * (SIZE + _GAP) + len(mixture.datasets) * (_TITLE + _CAPTION)
     sheet = Image.new("RGB", (COLUMNS * (SIZE + _GAP) + _GAP, height), "white")
@@ -49,6 +55,4 @@ def write_contact_sheet(mixture: Mixture, out: Location) -> None:
             )
             draw.text((left, bottom - 2), caption, "black", ImageFont.load_default(11), spacing=1)
         top = bottom + _CAPTION
-    stream = io.BytesIO()
-    sheet.save(stream, "PNG")
-    write_bytes(path, stream.getvalue())
+    return sheet

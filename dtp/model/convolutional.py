@@ -52,11 +52,17 @@ class ConvolutionalEncoder(VisionEncoder):
     def forward(
         self, images: Float[Tensor, "frame 3 size size"], text: Float[Tensor, "frame text_width"]
     ) -> Float[Tensor, "frame 1 width"]:
-        scale, shift = self.film(text)[:, None].chunk(2, -1)
-        features = relu(torch.addcmul(shift, self.cells(images).flatten(2).transpose(1, 2), 1 + scale))
-        regions = (SHARPNESS * self.scores(features).transpose(1, 2).float()).softmax(-1)
+        regions = self._regions(images, text)
         with torch.autocast(images.device.type, enabled=False):  # A variance is a small difference of large terms.
             x, y, xx, yy, xy = (regions @ self.powers).unbind(-1)
         xx, yy, xy = xx - x * x, yy - y * y, xy - x * y
         spread = xx + yy + 0.01
         return self.project(torch.cat([3 * x, 3 * y, spread.sqrt(), (xx - yy) / spread, 2 * xy / spread], 1))[:, None]
+
+    def locate(self, weights: Float[Tensor, "frame 1"], images: Tensor, text: Tensor) -> Tensor:
+        return super().locate(weights * self._regions(images, text).mean(1), images, text)
+
+    def _regions(self, images: Tensor, text: Tensor) -> Float[Tensor, "frame region cell"]:
+        scale, shift = self.film(text)[:, None].chunk(2, -1)
+        features = relu(torch.addcmul(shift, self.cells(images).flatten(2).transpose(1, 2), 1 + scale))
+        return (SHARPNESS * self.scores(features).transpose(1, 2).float()).softmax(-1)

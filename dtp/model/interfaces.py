@@ -1,5 +1,6 @@
 """The three replaceable parts. Each is a module, built by a frozen dataclass that `class_path` chooses."""
 
+import math
 from abc import ABC, abstractmethod
 
 from jaxtyping import Bool, Float, Int
@@ -35,6 +36,12 @@ class VisionEncoder(Encoder, ABC):
         self, images: Float[Tensor, "frame 3 size size"], text: Float[Tensor, "frame text_width"]
     ) -> Float[Tensor, "frame patch width"]:
         """Images have ImageNet's normalisation. `text` is the mean of the instruction's states."""
+
+    def locate(
+        self, weights: Float[Tensor, "frame patch"], images: Tensor, text: Tensor
+    ) -> Float[Tensor, "frame row column"]:
+        """Spreads a weight for each output over the picture. By default, the outputs are the cells of a square grid."""
+        return weights.unflatten(1, (math.isqrt(weights.shape[1]), -1))
 
 
 class Head(nn.Module, ABC):

@@ -189,12 +189,16 @@ class Policy:
         noise = np.zeros((len(rows), self.window.action_tokens, self.saved.spec.action_size), np.float32)
         for memory, own_noise in zip(memories, noise, strict=True):
             if memory is not None:
-                memory.noise.standard_normal(dtype=np.float32, out=own_noise)
+                own_noise[:] = self.draw_noise(memory)
         sampled = self._engine.plan(history.reshape(len(rows), -1, history.shape[-1]), torch.from_numpy(noise), reading)
         actions = self._actions.unnormalise(sampled.cpu().numpy())
         if not np.isfinite(actions).all():
             raise InputError(f"The policy from {self.saved.source} gave an action that is not finite.")
         return actions
+
+    def draw_noise(self, memory: Memory) -> Float[np.ndarray, "token action"]:
+        """What the next chunk is sampled from."""
+        return memory.noise.standard_normal((self.window.action_tokens, self.saved.spec.action_size), np.float32)
 
     def _current(self, count: int) -> list[Memory]:
         if not self._memories:

@@ -43,6 +43,7 @@ class Lottery(Benchmark):
     """Two tasks in a row, each won by a late digit of the action."""
 
     conventions = Tabletop.conventions
+    chain_length = 2
 
     def simulator(self):
         return LotterySimulator()

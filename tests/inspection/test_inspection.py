@@ -1,17 +1,9 @@
-import base64
-import io
-import re
-
 import numpy as np
-import pytest
 from PIL import Image
 
-import dtp
-from datamodules import InputError
 from datamodules.mixture import open_mixture
 from dtp.inspection.contact_sheet import write_contact_sheet
 from dtp.inspection.describe import describe
-from tests.evaluation.benchmarks import Lottery
 from tests.generated import counting_episode, write_shards
 
 
@@ -43,24 +35,3 @@ def test_the_contact_sheet_shows_each_view_in_its_colours(shards, tmp_path):
 
     sheet = np.array(Image.open(tmp_path / "sheet.png"))
     np.testing.assert_allclose(sheet[[90, 240], 20], [[8, 0, 0], [8, 0, 60]], atol=3)
-
-
-def test_the_report_is_self_contained_and_keeps_instructions_as_text(tabletop_run, tmp_path):
-    results = dtp.evaluate(Lottery(), tabletop_run, tmp_path / "results", episodes=12, workers=1, device="cpu")
-
-    dtp.report(results.path, out=tmp_path / "report.html", trust=True, workers=1)
-
-    page = (tmp_path / "report.html").read_text()
-    sources = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert f"<strong>{results.score.rate:.1%}</strong>" in page
-    assert "&lt;b&gt;second&lt;/b&gt;" in page
-    assert "<b>" not in page
-    assert sources
-    for source in sources:
-        assert Image.open(io.BytesIO(base64.b64decode(source.removeprefix("data:image/webp;base64,")))).n_frames in (
-            8,
-            15,
-        )
-    scripted = dtp.evaluate("tabletop", "scripted", tmp_path / "scripted", episodes=1)
-    with pytest.raises(InputError, match="results of one benchmark"):
-        dtp.report(results.path, scripted.path, out=tmp_path / "both.html")

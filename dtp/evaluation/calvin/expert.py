@@ -41,7 +41,7 @@ class Expert(Arm):
 
     def begin(self, task: str, start: Snapshot) -> None:
         """The oracle is content in mid-motion, with a drawer half open, so the last task's motion is finished first."""
-        self._start, self.gripper = start, float(not start.closing)
+        self._start = start
         self._plan = itertools.chain(self._attempt, self._keep_trying(task))
         # A block that the robot touches as `push_into_drawer` begins can never count. So the task before it is done
         # in the air, and ends when the block lands.
@@ -52,6 +52,7 @@ class Expert(Arm):
         return next(self._plan)
 
     def _keep_trying(self, task: str) -> Motion:
+        self.gripper = float(not self.now.closing)
         while True:
             self._attempt = self._try(task)
             # Not `yield from`, which would close the attempt along with this generator.

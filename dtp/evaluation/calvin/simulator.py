@@ -1,9 +1,10 @@
 """CALVIN behind the runner's interface."""
 
 import functools
+import itertools
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -28,7 +29,9 @@ from dtp.evaluation.calvin.checkout import PAPER_VERSION, VERSIONS, Checkout
 from dtp.evaluation.calvin.environment import Environment
 from dtp.evaluation.calvin.expert import Expert
 from dtp.evaluation.calvin.scenes import SCENES, Snapshot
+from dtp.evaluation.calvin.trace import calvin_trace
 from dtp.evaluation.child import Child, Crash
+from dtp.evaluation.trace import Camera, Trace
 
 MAX_STEPS = 360
 _ENVIRONMENT = {
@@ -57,6 +60,7 @@ class Calvin(Benchmark):
     image_size = 200
     episodes_per_shard = 10
     is_heavy = True
+    camera = Camera((2.87146, -2.1666, 2.55516), (-0.02624, -0.03023, 0.392), (0.40414, 0.2263, 0.88626), 10)
 
     def __post_init__(self) -> None:
         if self.scenes is not None and not re.fullmatch("[A-D]+", self.scenes):
@@ -115,6 +119,9 @@ class Calvin(Benchmark):
             found.append("the policy is not reset between tasks, as in the paper")
         return found
 
+    def trace(self, task: Mapping[str, Any], states: np.ndarray, actions: np.ndarray) -> Trace:
+        return calvin_trace(SCENES[task["details"]["scene"]], task["name"], states, actions)
+
     def chain(self, seed: int, episode: int) -> tuple[Chain, list[str]]:
         """With its instructions."""
         if self.scenes is None and episode < OFFICIAL_CHAINS:
@@ -167,8 +174,7 @@ class CalvinSimulator(Simulator):
 
     def step(self, action: Float[np.ndarray, " 7"]) -> bool:
         """The motion is not clipped, as in CALVIN. The gripper opens above 0.5."""
-        is_tool = self._benchmark.action_frame == "tool"
-        motion = to_world_frame(self.now.hand, action[:6]) if is_tool else action[:6]
+        motion = self._motion(self.now.hand, action)
         state, solved = self._child.call("step", np.append(motion / UNIT, 1.0 if action[6] > 0.5 else -1.0))
         self.now = Snapshot(state)
         return solved
@@ -188,6 +194,15 @@ class CalvinSimulator(Simulator):
         if self._benchmark.action_frame == "tool":
             action[:6] = to_tool_frame(self.now.hand, action[:6])
         return action
+
+    def hand_path(self, actions: np.ndarray) -> np.ndarray:
+        poses = itertools.accumulate(
+            actions, lambda pose, action: pose + self._motion(pose, action), initial=self.now.hand
+        )
+        return np.array(list(poses))[:, :3]
+
+    def _motion(self, pose: np.ndarray, action: np.ndarray) -> np.ndarray:
+        return to_world_frame(pose, action[:6]) if self._benchmark.action_frame == "tool" else action[:6]
 
     def disturb(self, action: np.ndarray, noise: float, random: np.random.Generator) -> np.ndarray:
         """More in fast motion than near a grasp, where a few millimetres decide."""

@@ -1,7 +1,8 @@
 """The tabletop behind the runner's interface."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -15,7 +16,9 @@ from dtp.evaluation.benchmark import Benchmark, Simulator, Task
 from dtp.evaluation.tabletop.camera import render_colour, render_depth
 from dtp.evaluation.tabletop.expert import expert_action
 from dtp.evaluation.tabletop.tasks import MAX_STEPS, WORDINGS, Judge, set_up
+from dtp.evaluation.tabletop.trace import tabletop_trace
 from dtp.evaluation.tabletop.world import COLOURS, CONTROL_HZ, MAX_MOTION, World
+from dtp.evaluation.trace import Camera, Trace
 
 _NOISE = MAX_MOTION * [1, 1, 0.5, 0.1, 0.1, 1]
 
@@ -35,6 +38,8 @@ class Tabletop(Benchmark):
         state_size=8,
     )
 
+    camera = Camera((0, -0.27, 0.42), (0, 0.273, -0.42), (0, 0, 1), 50)
+
     def __post_init__(self) -> None:
         if not self.tasks:
             raise InputError("tasks must name at least one task.")
@@ -44,6 +49,9 @@ class Tabletop(Benchmark):
 
     def simulator(self) -> "TabletopSimulator":
         return TabletopSimulator(self)
+
+    def trace(self, task: Mapping[str, Any], states: np.ndarray, actions: np.ndarray) -> Trace:
+        return tabletop_trace(task["details"], states, actions)
 
     def version(self) -> str:
         return f"tabletop 1, MuJoCo {mujoco.__version__}"
@@ -91,6 +99,9 @@ class TabletopSimulator(Simulator):
 
     def expert_action(self) -> Float[np.ndarray, " 7"]:
         return expert_action(self.world, self._told)
+
+    def hand_path(self, actions: np.ndarray) -> np.ndarray:
+        return np.vstack([self.world.hand[:3], actions[:, :3].clip(-MAX_MOTION[:3], MAX_MOTION[:3])]).cumsum(0)
 
     def disturb(self, action: np.ndarray, noise: float, random: np.random.Generator) -> np.ndarray:
         return action + np.append(noise * _NOISE * random.standard_normal(6), 0)
