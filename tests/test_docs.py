@@ -26,11 +26,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_snippets_run_and_the_example_benchmark_goes_through_every_command(run, tmp_path, monkeypatch):
+def test_the_snippets_run_and_the_example_benchmark_goes_through_every_command(
+    run, tabletop_run, tabletop_shards, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     convert(write_bridge(tmp_path / "rlds"), "shards/bridge", workers=1)
     dtp.export(run, "policy")
+    dtp.export(tabletop_run, "runs/tabletop")
+    (tmp_path / "shards" / "tabletop").symlink_to(tabletop_shards)
     dtp.evaluate("tabletop", "scripted", "results/tabletop", episodes=1)
 
     for page in PAGES:

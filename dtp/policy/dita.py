@@ -15,7 +15,7 @@ from datamodules.conventions import ActionSpace, Conventions
 from datamodules.errors import InputError, unknown
 from datamodules.normalise import Embodiment, Statistics, read_published_statistics
 from datamodules.recipes.table import find_recipe
-from datamodules.sources.calvin.actions import calvin_conventions
+from datamodules.sources.calvin.actions import UNIT
 from datamodules.storage import Location, locate_on_disk
 from datamodules.window import Window
 from dtp.model import ClipText, Diffusion, NetworkConfig
@@ -128,10 +128,10 @@ def _calvin(statistics: Location | None) -> dict[str, Embodiment]:
     if statistics is not None:
         raise InputError("dita-calvin scales actions by constants, and takes no --statistics.")
     # The authors multiply metres by 50 and radians by 20.
-    conventions = calvin_conventions("tool", "ABC")
-    high = conventions.action_limits or ()
+    high = (*UNIT, 1.0)
     low = (*(-limit for limit in high[:6]), 0.0)
     scale = Statistics(mean=(0.0,) * 7, std=high, min=low, max=high, q01=low, q99=high)
+    conventions = Conventions(name="calvin", robot="Franka in CALVIN", control_hz=30, action=ActionSpace(frame="tool"))
     return {"calvin": Embodiment(conventions=conventions, action_statistics=scale)}
 
 

@@ -7,11 +7,14 @@ import pytest
 
 import dtp
 from datamodules import InputError, convert
+from datamodules.sources.calvin.actions import UNIT, to_world_frame
+from datamodules.window import Window
 from dtp.evaluation.calvin import Calvin
 from dtp.evaluation.calvin.chains import TASKS, official_chain, random_chain
 from dtp.evaluation.runner import fit_benchmark
 from dtp.evaluation.scores import ChainScore
-from dtp.policy.saved import SavedPolicy
+from dtp.policy.dita import _calvin
+from dtp.policy.saved import PolicySpec, SavedPolicy
 from tests.calvin_archive import write_archive
 from tests.conftest import fit, shared
 
@@ -79,6 +82,18 @@ def test_a_missing_or_empty_checkout_says_what_to_do(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="has 1000 episodes"):
         dtp.evaluate("calvin", "scripted", tmp_path / "results", episodes=range(990, 1001))
     assert not (tmp_path / "results").exists()
+
+
+def test_an_imported_checkpoint_is_driven_as_its_authors_drive_it():
+    embodiments = _calvin(None)
+    spec = PolicySpec(window=Window(horizon=10), network={}, embodiments=embodiments)
+    pose, output = np.array([0, 0, 0.5, np.pi, 0, np.pi / 2]), np.array([1, 0.5, 0.25, 0, 0, 1, 0.6])
+
+    action = embodiments["calvin"].action_normaliser().unnormalise(output)
+
+    assert fit_benchmark(spec, Calvin())[0].action_frame == "tool"
+    # With the hand pointing down and turned by 90 degrees, its x is the world's y, its y is x, and its z is -z.
+    np.testing.assert_allclose(to_world_frame(pose, action[:6]) / UNIT, [0.5, 1, -0.25, 0, 0, -1], atol=1e-6)
 
 
 def test_the_preset_needs_an_origin_and_a_policy_remembers_its_scenes(tmp_path):
