@@ -102,12 +102,14 @@ class Results:
         return self.benchmark.departures(self.settings["benchmark"]["version"], numbers)
 
     @property
-    def training(self) -> str:
+    def training(self) -> str | None:
         """What the policy has seen of the benchmark, where that decides which scores it can be compared with."""
         if self.settings["policy"]["weights"] == SCRIPTED:
             return "scripted expert, from the true state"
-        scenes = "".join(self.details.get("training_scenes") or "") or "unknown"
-        scripted = ", scripted data (not comparable with the leaderboard)" * self.details.get("scripted_data", False)
+        if "training_scenes" not in self.details:
+            return None
+        scenes = "".join(self.details["training_scenes"]) or "unknown"
+        scripted = ", scripted data (not comparable with the leaderboard)" * self.details["scripted_data"]
         return f"trained in scenes: {scenes}{scripted}"
 
     @property

@@ -75,7 +75,7 @@ def evaluate(
             log.info("Episodes already played, and kept: %d of %d.", len(stored), len(wanted))
         if remaining:
             facts |= {"episodes": len(wanted), "chain_length": benchmark.chain_length, "dtp": version("dtp")}
-            folder.update(complete=False, **facts, **_provenance(loaded))
+            folder.update(complete=False, **facts, **_provenance(loaded, benchmark))
             if ray is None:
                 rollouts = play(benchmark, loaded, remaining, seed=seed, batch_size=batch_size, workers=workers)
             else:
@@ -187,13 +187,14 @@ def _load(benchmark: Benchmark, policy: Policy | Location, loading: dict[str, An
     return benchmark, policy
 
 
-def _provenance(policy: Policy | None) -> dict[str, Any]:
+def _provenance(policy: Policy | None, benchmark: Benchmark) -> dict[str, Any]:
     if policy is None:
         return {}
     saved = policy.saved
     how: dict[str, Any] = {"source": saved.source, "step": saved.step, "device": str(policy.device)}
-    if saved.spec.scenes:
-        how |= {"training_scenes": saved.spec.scenes, "scripted_data": bool(policy.conventions.scripted)}
+    if benchmark.conventions.scenes:
+        is_scripted = any(body.conventions.scripted for body in saved.spec.embodiments.values())
+        how |= {"training_scenes": saved.spec.scenes, "scripted_data": is_scripted}
     return how
 
 

@@ -81,7 +81,7 @@ class WhatIf:
         results, episode = self._results, self._rollout.episode
         seed, simulator = results.settings["seed"], CheckedSimulator(results.benchmark)
         try:
-            if policy == SCRIPTED:
+            if policy == SCRIPTED:  # The expert asks for nothing, so this plays to the end.
                 next(roll_out(simulator, seed, episode, None, self._rollout.actions[: self.step]))
             actor = self.policy if policy is None else self._load(policy)
             playing, request = self._replay(simulator, actor)

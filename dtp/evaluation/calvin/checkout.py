@@ -48,6 +48,10 @@ class Checkout:
             raise InputError(f"{path}/calvin_env is empty. In {path}, run: git submodule update --init calvin_env")
         return cls(path)
 
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        """Without the caches, so that another machine reads its own files."""
+        return Checkout, (self.root,)
+
     @cached_property
     def version(self) -> str:
         """Told from the files, so that a source archive is recognised too, and so is an edit."""

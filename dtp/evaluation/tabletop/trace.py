@@ -24,7 +24,7 @@ def tabletop_trace(goal: Mapping[str, Any], states: np.ndarray, actions: np.ndar
         progress, refusal = (position[:, 2] - REST_HEIGHT) / LIFT_HEIGHT, "not between both fingers"
     elif goal["kind"] == "push":
         progress = SIDES[goal["side"]] * (position[:, 0] - position[0, 0]) / PUSH_DISTANCE
-        refusal = "it was lifted, or went further sideways"
+        refusal = "it was tipped up or lifted, or went further sideways"
     else:
         distance = np.linalg.norm(position[:, :2] - plate, axis=1)
         progress, refusal = (distance[0] - distance) / (distance[0] - PLATE_TOLERANCE), "it was not lifted and set down"
