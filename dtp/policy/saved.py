@@ -1,7 +1,5 @@
 """A policy at rest: its description and weights, read from a policy folder, a run or a checkpoint."""
 
-import hashlib
-import json
 import logging
 import pickle
 import zipfile
@@ -13,8 +11,6 @@ from typing import Any, Self
 
 import torch
 from pydantic import PositiveInt
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -22,11 +18,12 @@ from datamodules.errors import InputError
 from datamodules.folder import MANIFEST, read_manifest
 from datamodules.normalise import Embodiment
 from datamodules.record import IF_SET, Record
-from datamodules.storage import Location, atomic_path, locate, locate_on_disk
+from datamodules.storage import Location, locate, locate_on_disk
 from datamodules.window import Window
 from dtp.model import Network, NetworkConfig
 from dtp.model.pretrained import load_exactly
-from dtp.policy.folders import BEST, POLICY, RUN, WEIGHTS, last_checkpoint
+from dtp.policy.folders import BEST, POLICY, RUN, last_checkpoint
+from dtp.policy.weights import digest_of, read_weights, write_weights
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +82,9 @@ class SavedPolicy:
                 raise InputError(f"The run {path} has no checkpoint yet.")
             return cls.read(path / BEST if (path / BEST).exists() else last)
         settings = POLICY.open(path).manifest.settings
-        try:
-            weights = load_file(path / WEIGHTS)
-        except (SafetensorError, FileNotFoundError) as error:
-            raise InputError(f"{path / WEIGHTS} is missing or damaged: {error}") from None
+        weights = read_weights(path, settings.get("digest"))
         saved = cls(PolicySpec.parse(settings.get("spec"), path / MANIFEST), weights, str(path), settings.get("step"))
-        if saved.digest != settings.get("digest"):
-            raise InputError(f"{path / WEIGHTS} is damaged, or is not the file that was exported. Export it again.")
+        vars(saved)["digest"] = settings["digest"]  # Just checked, and it takes a second at full size.
         return saved
 
     @classmethod
@@ -111,11 +104,7 @@ class SavedPolicy:
     @cached_property
     def digest(self) -> str:
         """SHA-256 of the weights. A checkpoint and its export have the same."""
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.weights.items()):
-            digest.update(json.dumps([name, str(tensor.dtype), tensor.shape]).encode())
-            digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        return digest_of(self.weights)
 
     def network(self, config: NetworkConfig) -> Network:
         with torch.random.fork_rng(devices=[]), _SkipInitialisation():
@@ -129,9 +118,7 @@ class SavedPolicy:
         if held and held.kind == POLICY.name and held.complete and held.settings.get("digest") != self.digest:
             raise InputError(f"{path} already holds another policy. Export to a new folder, or delete that one first.")
         with POLICY.claim(path, {"digest": self.digest, "step": self.step, "spec": self.spec.plain()}) as folder:
-            with atomic_path(path / WEIGHTS) as temporary:
-                save_file({name: tensor.contiguous() for name, tensor in self.weights.items()}, temporary)
-                temporary.chmod((path / MANIFEST).stat().st_mode)  # safetensors makes the file private.
+            write_weights(path, self.weights)
             folder.update(complete=True)
 
 
