@@ -40,7 +40,7 @@ def make_learner(settings: Settings, task: Task, device: torch.device, variant: 
     if variant == "plain":
         learner.steps = lambda given, with_actor: learner.update(Batch.of(on(device, given), agent), with_actor)
         return learner
-    learner.bfloat16 = device.type == "cuda"
+    learner.mixed_precision = device.type == "cuda"
     if variant == "dtp, compiled":
         learner.compile_networks()
     learner.on_train_start()

@@ -31,16 +31,12 @@ class RoundTrainer(Trainer):
     """Counts environment steps where Lightning counts optimiser steps: in logs, checkpoints and `max_steps`."""
 
     def __init__(self, collector: Collector, **options: Any) -> None:
-        self.collector = collector
+        self._collector = collector
         super().__init__(**options)
 
     @property
     def global_step(self) -> int:
-        return self.collector.steps
-
-    def is_due(self, every: int) -> bool:
-        """Whether the round that just ended passed a multiple of `every`, or was the last."""
-        return self.global_step % every < self.collector.config.environments or self.should_stop
+        return self._collector.steps
 
 
 class Rounds:
@@ -58,11 +54,21 @@ class Rounds:
         return 2**31 - 1
 
 
-class Collection(Callback):
+class _Periodic(Callback):
+    def __init__(self, collector: Collector, every: int) -> None:
+        self._collector, self._every = collector, every
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        """Whether the round that just ended passed a multiple of `every`, or was the last."""
+        return self._collector.steps % self._every < self._collector.config.environments or trainer.should_stop
+
+
+class Collection(_Periodic):
     """Starts the environments before a round's updates, gathers their steps after them, and reports."""
 
-    def __init__(self, learner: ActorCritic, trainer: RoundTrainer, log_every: int) -> None:
-        self._learner, self._trainer, self._collector, self._every = learner, trainer, trainer.collector, log_every
+    def __init__(self, collector: Collector, learner: ActorCritic, every: int) -> None:
+        super().__init__(collector, every)
+        self._learner = learner
         self._outcomes: list[Outcome] = []
         self._metrics: Metrics = {}
 
@@ -83,7 +89,7 @@ class Collection(Callback):
         self._metrics |= outputs["metrics"]
         self._bar.update(self._collector.config.environments)
         trainer.should_stop |= trainer.global_step >= trainer.max_steps
-        if self._trainer.is_due(self._every):
+        if self._is_due(trainer):
             self._report(trainer)
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
@@ -106,36 +112,31 @@ class Collection(Callback):
         self._since += seconds
 
 
-class Evaluation(Callback):
+class Evaluation(_Periodic):
     def __init__(
-        self, learner: ActorCritic, trainer: RoundTrainer, config: EvaluationConfig, task: Task, threads: Executor
+        self, collector: Collector, learner: ActorCritic, config: EvaluationConfig, task: Task, threads: Executor
     ) -> None:
-        self._agent, self._trainer, self._config, self._task, self._threads = (
-            learner.agent,
-            trainer,
-            config,
-            task,
-            threads,
-        )
+        super().__init__(collector, config.every)
+        self._agent, self._episodes, self._task, self._threads = learner.agent, config.episodes, task, threads
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (self._config.episodes and self._trainer.is_due(self._config.every)):
+        if not (self._episodes and self._is_due(trainer)):
             return
-        batches = play(self._agent, self._task, 0, range(self._config.episodes), self._threads)
+        batches = play(self._agent, self._task, 0, range(self._episodes), self._threads)
         summary = summarise([outcome for outcomes in batches for outcome in outcomes])
         publish(trainer, _scores("eval", summary))
         success = f"success {summary['success_rate']:.0%}, " if "success_rate" in summary else ""
         log.info("Step %d: %sreturn %.3f", trainer.global_step, success, summary["mean_return"])
 
 
-class Saving(Callback):
+class Saving(_Periodic):
     """Keeps one checkpoint and one replay. The replay's new rows go first, and the checkpoint commits them."""
 
-    def __init__(self, trainer: RoundTrainer, run: Path, every: int) -> None:
-        self._trainer, self._run, self._every = trainer, run, every
-        self._preemption = Preemption()
+    def __init__(self, collector: Collector, run: Path, every: int) -> None:
+        super().__init__(collector, every)
+        self._run, self._preemption = run, Preemption()
         self._collected: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
@@ -146,7 +147,7 @@ class Saving(Callback):
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         stopping = self._preemption.number
-        if stopping or self._trainer.is_due(self._every):
+        if stopping or self._is_due(trainer):
             self._save(trainer, module)
         if stopping:
             stop_for_signal(stopping, trainer.global_step)
@@ -163,9 +164,9 @@ class Saving(Callback):
             raise not_finite(trainer.global_step)
         for logger in trainer.loggers:
             logger.save()
-        self._collected = self._trainer.collector.save(self._run / REPLAY)
+        self._collected = self._collector.save(self._run / REPLAY)
         trainer.save_checkpoint(self._run / LAST, weights_only=False)
-        self._trainer.collector.replay.prune(self._run / REPLAY)
+        self._collector.replay.prune(self._run / REPLAY)
         self._saved_step = trainer.global_step
 
 

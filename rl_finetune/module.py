@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
@@ -10,7 +10,7 @@ from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
 from rl_finetune.networks.actors import Motions
-from rl_finetune.networks.agent import Agent, Inputs
+from rl_finetune.networks.agent import Agent, Critic, Inputs
 from rl_finetune.replay import Transitions
 from rl_finetune.settings import LearningConfig
 from rl_finetune.stepping import Batch, EagerSteps, GraphedSteps, Metrics, Steps
@@ -33,7 +33,7 @@ class ActorCritic(LightningModule):
         self.targets = nn.ModuleDict(copy.deepcopy(followed)).requires_grad_(False)
         self.register_buffer("lr", torch.tensor(config.lr), persistent=False)  # A recorded graph would fix a float.
         self.updates = 0
-        self.bfloat16 = False
+        self.mixed_precision = False
         self.steps: Steps = EagerSteps(self.update, agent)
 
     def compile_networks(self) -> None:
@@ -89,7 +89,7 @@ class ActorCritic(LightningModule):
     @torch.no_grad()
     def target(self, batch: Batch) -> Float[Tensor, " batch"]:
         """The reward, plus the next state's value: the mean over its points, weighted by softmax(Q / beta)."""
-        critic, after = self.targets["critic"], batch.next_inputs
+        critic, after = cast(Critic, self.targets["critic"]), batch.next_inputs
         if self.soft:
             drawn = self.agent.actor(after)
             motions = drawn.motion
@@ -111,7 +111,9 @@ class ActorCritic(LightningModule):
         """Both heads' squared error, at the point that was poked."""
         critic = self.agent.critic
         values = critic(critic.encoder(batch.inputs, learning=True, at=batch.points), batch.motions[:, None])[..., 0]
-        return (values - target).square().mean(1).sum()
+        errors = (values - target).abs()
+        excess = (errors - self.config.huber_error).relu() if self.config.huber_error else 0
+        return (errors**2 - excess**2).mean(1).sum()
 
     def actor_loss(self, inputs: Inputs) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
         """Minus the state's value, with gradients through the weights too; and the entropy that alpha steers."""
@@ -143,7 +145,7 @@ class ActorCritic(LightningModule):
                 torch._foreach_copy_(buffers, [*online.buffers()])
 
     def _precision(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed_precision, cache_enabled=False)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """`steps` does, one update at a time."""

@@ -69,8 +69,8 @@ def draw_episode(agent: "Agent", task: Task, path: Path, seed: int = 0, pokes: i
 
 
 def _draw_poke(axes: Axes, points: np.ndarray, flow: np.ndarray, values: np.ndarray, motion: np.ndarray) -> None:
-    axes.scatter(*(points + flow)[:, :2].T, color="0.8", s=30)
-    axes.scatter(*points[:, :2].T, c=values, s=30)
+    axes.scatter(points[:, 0] + flow[:, 0], points[:, 1] + flow[:, 1], color="0.8", s=30)
+    axes.scatter(points[:, 0], points[:, 1], c=values, s=30)
     axes.quiver(*points[values.argmax(), :2], *motion[:2], color="tab:red", scale=3, angles="xy", width=0.015)
     axes.set_aspect("equal")
     axes.margins(0.15)

@@ -71,6 +71,8 @@ def load_run(location: Location, *, trust: bool = False) -> Run:
     if not (path / LAST).exists():
         raise InputError(f"{path} has no checkpoint yet.")
     checkpoint = read_torch_file(path / LAST)
-    weights = {key.removeprefix("agent."): value for key, value in checkpoint["state_dict"].items() if "agent." in key}
+    weights = {
+        key.removeprefix("agent."): value for key, value in checkpoint["state_dict"].items() if key.startswith("agent.")
+    }
     objects, step = manifest.details.get("objects"), checkpoint["global_step"]
     return Run(path=path, settings=settings, objects=objects, digests=digests, weights=weights, step=step)

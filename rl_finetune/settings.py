@@ -43,6 +43,8 @@ class LearningConfig:
     """Adam's, for the actor, the critic and the entropy's weight."""
     decay_updates: int | None = None
     """The rate falls along a cosine to a twentieth over so many critic updates. By default it is constant."""
+    huber_error: float | None = None
+    """Beyond this error the critic's loss grows linearly, so that it fits small values closely. Not in the paper."""
     saturation_penalty: float = 0.0
     """Weighs the square of what is squashed or clipped into a motion, beyond 1. Not in the paper; with a high
     learning rate it keeps an actor from sticking at the bounds, where it has no gradient."""
@@ -68,7 +70,7 @@ class LearningConfig:
     """Soft: subtract a constant from the target's entropy bonus, so that putting off success does not pay."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "lr", "decay_updates", "tau", "actor_every", "contact_temperature", "initial_alpha")
+        require_positive(self, "lr", "decay_updates", "huber_error", "tau", "actor_every", "contact_temperature", "initial_alpha")
         require_at_least(0, gamma=self.gamma, smoothing_std=self.smoothing_std, smoothing_clip=self.smoothing_clip)
         require_at_least(0, saturation_penalty=self.saturation_penalty)
         if self.gamma > 1 or self.tau > 1:

@@ -10,7 +10,8 @@ from contextlib import closing
 from pathlib import Path
 
 import torch
-from pytorch_lightning.plugins.environments import LightningEnvironment
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
+from pytorch_lightning import Callback
 
 from datamodules.errors import InputError
 from datamodules.folder import Folder
@@ -69,13 +70,14 @@ class Job:
         run_id = folder.manifest.details.get("id", uuid.uuid4().hex[:12])
         folder.update(complete=False, objects=self._objects, id=run_id)
         write_bytes(self._run / "config.yaml", self._config.dump(self._objects))
-        learner, trainer = self._learner(), self._trainer(collector)
-        continue_in_wandb(trainer.loggers, run_id)
-        trainer.callbacks[:0] = [
-            Collection(learner, trainer, self._config.trainer.log_every_n_steps),
-            Evaluation(learner, trainer, self._config.options.evaluation, self._task, threads),
-            Saving(trainer, self._run, self._config.options.checkpoint_every),
+        learner, options = self._learner(), self._config.options
+        callbacks = [
+            Collection(collector, learner, self._config.trainer.log_every_n_steps),
+            Evaluation(collector, learner, options.evaluation, self._task, threads),
+            Saving(collector, self._run, options.checkpoint_every),
         ]
+        trainer = self._trainer(collector, callbacks)
+        continue_in_wandb(trainer.loggers, run_id)
         log.info(
             "%s on %s: %s parameters, on the %s.",
             self._config.settings.algorithm,
@@ -91,12 +93,12 @@ class Job:
         torch.manual_seed(settings.seed)
         learner = ActorCritic(settings.make_agent(self._task), settings.learning, self._task.value_range)
         has_bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        learner.bfloat16 = precision == "bf16-mixed" if precision else has_bfloat16
+        learner.mixed_precision = precision == "bf16-mixed" if precision else has_bfloat16
         if self._config.options.compile:
             learner.compile_networks()
         return learner
 
-    def _trainer(self, collector: Collector) -> RoundTrainer:
+    def _trainer(self, collector: Collector, callbacks: Sequence[Callback]) -> RoundTrainer:
         for package in ("pytorch_lightning", "lightning_fabric"):
             logging.getLogger(package).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", ".*(LeafSpec|resuming from a checkpoint that ended before|GPU available but)")
@@ -110,7 +112,7 @@ class Job:
             max_steps=given.max_steps,
             max_epochs=-1,
             logger=[*run_loggers(self._run, collector.steps), *own],
-            callbacks=list(given.callbacks or []),
+            callbacks=[*callbacks, *(given.callbacks or [])],
             plugins=[AtomicCheckpointIO(), LightningEnvironment()],  # One process, even within a SLURM job.
             enable_checkpointing=False,
             enable_progress_bar=False,

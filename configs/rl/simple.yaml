@@ -1,7 +1,7 @@
 # SimpleEnv with a small cloud and small networks: any hybrid algorithm, in a minute or two on a CPU.
-task: {name: simple, object_points: 12, background_points: 4}
+task: {name: simple, object_points: 16, background_points: 2}
 network:
-  encoder: {width: 16, ratios: [0.375, 0.5], radii: [0.3, 0.8], neighbours: 3, batch_norm: false, flow_scale: 5, offsets: true}
+  encoder: {width: 16, ratios: [0.33, 0.5], radii: [0.3, 0.8], neighbours: 3, batch_norm: false, flow_scale: 8, offsets: true}
   hidden: [64, 64]
   denoiser_activation: relu
 experience:
@@ -13,12 +13,13 @@ learning:
   lr: 3.0e-3
   decay_updates: 3400
   saturation_penalty: 0.1
+  huber_error: 0.03
   gamma: 0.3
   tau: 0.05
   actor_every: 2
-  contact_temperature: 0.02
+  contact_temperature: 0.03
   smoothing_std: 0.02
-  target_entropy: -5
+  target_entropy: -6
 evaluation: {every: 2000}
 trainer: {max_steps: 14000}
 threads: 1

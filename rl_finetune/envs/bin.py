@@ -37,7 +37,7 @@ class BinEnv(PokingEnv):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Cloud, dict[str, Any]]:
         super().reset(seed=seed)
-        body = self._bodies[self.np_random.integers(len(self._bodies))]
+        body = self._bodies[int(self.np_random.integers(len(self._bodies)))]
         self.simulator = Simulator(body, float(self.np_random.choice(body.sizes)))
         self._start(dropped=self.config.start == "dropped")
         self.goal, self._steps = self._draw_goal(), 0

@@ -18,7 +18,8 @@ OBJECT_VOXEL, BACKGROUND_VOXEL = 0.005, 0.02
 FEWEST_OBJECT_PIXELS = 11
 
 _VISIBLE_GROUPS = (np.arange(6) != HIDDEN_GROUP).astype(np.uint8)
-_RAYS_PER_POINT = 3
+_RAYS_PER_POINT = 1.5
+"""For each camera. The three then find about one and a half voxels for each point that is drawn."""
 
 
 class Hits(NamedTuple):
@@ -36,7 +37,7 @@ class Camera:
 
     def cast(self, simulator: Simulator, rays: int, at: Points | None = None) -> Hits:
         """About `rays` pixels, spread over the whole picture or the part that shows `at`. Keeps hits in the crop."""
-        directions = self._whole_picture(rays) if at is None else self._directions(*self._frame(at), rays)
+        directions = self._whole_picture(rays) if at is None else self._directions(self._frame(at), rays)
         count = len(directions)
         geoms, distances, normals = np.empty(count, np.int32), np.empty(count), np.empty((count, 3))
         mujoco.mj_multiRay(
@@ -65,9 +66,10 @@ class Camera:
 
     @functools.cache  # noqa: B019 (the three cameras live as long as the module)
     def _whole_picture(self, rays: int) -> Points:
-        return self._directions(np.zeros(2), np.full(2, PIXELS - 1), rays)
+        return self._directions(np.array([[0, 0], [PIXELS - 1, PIXELS - 1]]), rays)
 
-    def _directions(self, low: Float[np.ndarray, "2"], high: Float[np.ndarray, "2"], rays: int) -> Points:
+    def _directions(self, frame: Float[np.ndarray, "corner 2"], rays: int) -> Points:
+        low, high = frame
         stride = max(1.0, math.sqrt((high - low).prod() / rays))
         columns, rows = (np.floor(np.arange(low[axis], high[axis] + 1e-9, stride)) + 0.5 for axis in range(2))
         x, y = np.meshgrid(columns - PIXELS / 2, rows - PIXELS / 2)
@@ -101,7 +103,7 @@ def see_background(simulator: Simulator, wanted: int) -> Points:
 
 
 def _merged(simulator: Simulator, wanted: int, at: Points | None) -> Hits:
-    views = [camera.cast(simulator, max(200, _RAYS_PER_POINT * wanted), at) for camera in CAMERAS]
+    views = [camera.cast(simulator, max(200, round(_RAYS_PER_POINT * wanted)), at) for camera in CAMERAS]
     return Hits(*map(np.concatenate, zip(*views, strict=True)))
 
 

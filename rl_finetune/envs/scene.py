@@ -34,6 +34,7 @@ def build_scene(body: Body, size: float) -> mujoco.MjModel:
     with _BUILDING:
         spec = mujoco.MjSpec.from_string(_world_with_hand())
     spec.compiler.fusestatic = True
+    spec.option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # With two bodies, finding them costs more.
     spec.njmax, spec.nconmax, spec.memory = -1, -1, 2**20
     _drive_hand(spec)
     _add_bin(spec, body.friction)

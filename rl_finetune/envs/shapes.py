@@ -1,5 +1,7 @@
 """The built-in objects, generated from a few numbers each and scaled as HACMan's are."""
 
+import functools
+import operator
 from collections.abc import Callable
 
 import trimesh
@@ -15,7 +17,7 @@ def _turned(*outline: tuple[float, float], sides: int = 32) -> trimesh.Trimesh:
 
 
 def _boxes(*corners: tuple[float, ...]) -> trimesh.Trimesh:
-    return trimesh.util.concatenate([box(bounds=[each[:3], each[3:]]) for each in corners])
+    return functools.reduce(operator.add, [box(bounds=[each[:3], each[3:]]) for each in corners])
 
 
 _SHAPES: dict[str, Callable[[], trimesh.Trimesh]] = {

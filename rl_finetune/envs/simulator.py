@@ -23,8 +23,12 @@ _REST_STEPS = 50
 _REST_TOLERANCE = np.array([2e-5] * 3 + [2e-4] * 4)
 _HAND, _OBJECT = slice(0, 6), slice(6, 13)
 
-# By default MuJoCo prints each divergence, and writes a file into the working folder. They are counted instead.
-mujoco.set_mju_user_warning(log.debug)
+mujoco.set_mju_user_warning(log.warning)  # Otherwise MuJoCo writes a file into the working folder.
+
+
+def has_diverged(data: mujoco.MjData) -> bool:
+    """Since the last reset. MuJoCo answers a blow-up by restarting from its initial state, so the state cannot tell."""
+    return bool(data.warning.number.any())
 
 
 class Simulator:
@@ -40,8 +44,8 @@ class Simulator:
 
     @property
     def diverged(self) -> bool:
-        """Since `place`. MuJoCo answers a blow-up by restarting from its initial state, so the pose cannot tell."""
-        return bool(self.data.warning.number.any())
+        """Since `place`."""
+        return has_diverged(self.data)
 
     @property
     def touches_only_the_floor(self) -> bool:

@@ -1,5 +1,6 @@
 """One interface to every task, for collection and evaluation: packed observations in, a point and a motion out."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Box
 from jaxtyping import Float
+from mujoco import MjData
 
 from datamodules.errors import InputError
 from datamodules.storage import Location
@@ -16,6 +18,7 @@ from rl_finetune.envs.config import TaskConfig
 from rl_finetune.envs.objects import load_objects
 from rl_finetune.envs.poking import POKES
 from rl_finetune.envs.simple import SimpleEnv
+from rl_finetune.envs.simulator import has_diverged
 from rl_finetune.networks.config import EncoderConfig
 from rl_finetune.observations import CloudFormat, Format, Records, StateFormat
 
@@ -100,7 +103,9 @@ class Player:
     def step(self, point: int, motion: Float[np.ndarray, " motion"]) -> Step:
         observation, reward, terminated, truncated, info = self.env.step(self._action(point, motion))
         numbers = observation["points"] if self._task.config.has_clouds else observation
-        diverged = bool(info.get("diverged") or not (np.isfinite(reward) and np.isfinite(numbers).all()))
+        finite = math.isfinite(reward) and np.isfinite(numbers).all()
+        physics = getattr(self.env.unwrapped, "data", None)  # Where Gymnasium's MuJoCo tasks keep theirs.
+        diverged = bool(info.get("diverged") or not finite or (isinstance(physics, MjData) and has_diverged(physics)))
         self._total, self._steps = self._total + (0.0 if diverged else float(reward)), self._steps + 1
         outcome = None
         if terminated or truncated or diverged:

@@ -56,7 +56,8 @@ class DirectHead(MotionHead):
 
     def forward(self, features: Features, noise: Noise) -> Motions:
         output = self.mlp(features)
-        return _final_draw(*output.chunk(2, -1), noise[-1]) if self.learned_variance else Motions(output.tanh(), output)
+        mean, spread = output[..., : self.size], output[..., self.size :]
+        return _final_draw(mean, spread, noise[-1]) if self.learned_variance else Motions(mean.tanh(), mean)
 
 
 class Denoiser(nn.Module):

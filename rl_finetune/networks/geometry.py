@@ -62,7 +62,7 @@ class Level(NamedTuple):
 
 class Geometry(NamedTuple):
     features: Float[Tensor, "batch point feature"]
-    """The mask, the flow, and perhaps the offset from the object's centroid. All are zero on the background."""
+    """The mask, the flow, and perhaps the place on the object. All are zero on the background."""
     object_points: int
     fine: Level
     coarse: Level
@@ -74,8 +74,10 @@ class Geometry(NamedTuple):
         count = flow.shape[1]
         features = [torch.ones_like(flow[..., :1]), flow * config.flow_scale]
         if config.offsets:
-            offsets = points[:, :count] - points[:, :count].mean(1, True)
-            features.append(offsets / offsets.square().mean((1, 2), True).sqrt().clamp(min=1e-6))
+            # From the bounding box's centre, which depends far less than the mean on which points were drawn.
+            low, high = points[:, :count].aminmax(dim=1, keepdim=True)
+            length = (high - low).amax(2, True).clamp(min=1e-6)
+            features.append(4 * (points[:, :count] - (low + high) / 2) / length)
         padded = torch.nn.functional.pad(torch.cat(features, 2), (0, 0, 0, points.shape[1] - count))
 
         levels = []

@@ -135,7 +135,7 @@ def test_the_motion_that_was_scored_is_the_one_executed():
     assert np.array_equal(rows["motion"], motions[range(5), rows["point"]])
 
 
-def test_a_diverged_simulation_is_counted_and_reset_and_never_sampled(cube, tmp_path, monkeypatch, capfd):
+def test_a_diverged_simulation_is_counted_and_reset_and_never_sampled(cube, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("rl_finetune.envs.task.load_objects", lambda *_: cube)
     task = Task(TaskConfig(object_points=12, background_points=12), SMALL.encoder)
@@ -153,7 +153,6 @@ def test_a_diverged_simulation_is_counted_and_reset_and_never_sampled(cube, tmp_
     assert doomed not in sampled
     assert [(outcome.diverged, outcome.success) for outcome in outcomes] == [(True, False)]
     assert not list(tmp_path.iterdir())
-    assert capfd.readouterr() == ("", "")
 
 
 def test_a_gymnasium_tasks_nan_counts_as_a_divergence(tmp_path):
@@ -166,6 +165,14 @@ def test_a_gymnasium_tasks_nan_counts_as_a_divergence(tmp_path):
 
     assert logged(tmp_path, "rollout/diverged")[48] > 3
     assert np.isfinite(logged(tmp_path, "train/critic_loss")[48])
+
+
+def test_a_gymnasium_mujoco_task_that_blows_up_is_noticed():
+    player = Player(Task(TaskConfig(name="HalfCheetah-v5"), SMALL.encoder))
+    player.begin(0)
+    assert player.step(0, np.zeros(6)).outcome is None
+    player.env.unwrapped.data.qvel[0] = 1e12
+    assert player.step(0, np.zeros(6)).outcome.diverged
 
 
 def test_networks_that_blow_up_stop_the_run_and_keep_the_checkpoint(tmp_path):

@@ -107,6 +107,12 @@ def test_the_critic_loss_sums_both_heads_errors_at_the_poked_point():
     assert loss.item() == pytest.approx(sum(error**2 for error in errors) / 2, abs=1e-5)
 
 
+def test_the_huber_loss_is_linear_beyond_its_threshold():
+    losses = [2 * 0.8 * 1.2 - 0.8**2, 0.7**2, (GAP - 0.4) ** 2, (GAP - 0.9) ** 2]
+    loss = by_hand("hacman", huber_error=0.8).critic_loss(BATCH, torch.tensor([-2.0, -1.0]))
+    assert loss.item() == pytest.approx(sum(losses) / 2, abs=1e-5)
+
+
 def test_the_td3_actor_loss_uses_the_first_head():
     assert by_hand("hacman").actor_loss(FEATURES)[0].item() == pytest.approx(-(0.5 - 1 + 0.75 * GAP), abs=1e-5)
 
@@ -201,7 +207,7 @@ class Trace(TorchDispatchMode):
 @pytest.mark.parametrize("algorithm", ["hybridcon-td3", "diff-hysac"])
 def test_the_gpus_update_has_fixed_shapes_and_never_reads_a_value(algorithm):
     learner, traces = make_learner(algorithm), []
-    learner.bfloat16 = True
+    learner.mixed_precision = True
 
     class Traced(FixedShapeSteps):
         def _run(self, with_actor):
