@@ -3,10 +3,10 @@
 import os
 import signal
 import traceback
-import weakref
 from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize
 from typing import Any
 
 import cloudpickle
@@ -28,7 +28,8 @@ class Child:
         self._process = context.Process(target=_serve, args=arguments, env=ONE_THREAD | dict(environment or {}))
         self._process.start()
         theirs.close()
-        self.close = weakref.finalize(self, _stop, self.pipe, self._process)
+        # Also called on garbage collection, and at exit before multiprocessing waits for its children.
+        self.close = Finalize(self, _stop, (self.pipe, self._process), exitpriority=0)
 
     def send(self, method: str, *arguments: object) -> None:
         """Starts a call, whose result `receive` waits for."""

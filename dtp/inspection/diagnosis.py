@@ -28,8 +28,8 @@ class Finding(NamedTuple):
 
 
 STAGES = ("started", "approached", "touched", "grasped", "moved")
-MOVED = 0.3
-"""The progress, either way, from which the target has been moved and not just bumped."""
+MOVED, REVERSED = 0.3, -0.6
+"""The progress from which the target has been moved, or moved the wrong way, and not just bumped."""
 ENDING = 0.2
 """The share of a task's steps that tell how it ended."""
 STILL = 0.012
@@ -39,7 +39,7 @@ LIFTED = 0.008
 
 def stage(trace: Trace) -> str:
     case = _Case(trace)
-    reached = [True, case.near.any(), case.target.touched.any(), len(case.grips), np.abs(trace.progress).max() > MOVED]
+    reached = [True, case.near.any(), case.target.touched.any(), len(case.grips), case.has_moved]
     return STAGES[max(number for number, is_reached in enumerate(reached) if is_reached)]
 
 
@@ -85,7 +85,8 @@ class _Case:
         self.grips = self._grips(self.target)
         height = self.target.position[:, 2] - self.target.position[0, 2]
         self.carries = [(first, last) for first, last in self.grips if not first or height[first:last].max() > LIFTED]
-        self.has_handled_target = bool(self.carries) if trace.must_carry else np.abs(self.progress).max() > MOVED
+        self.has_moved = self.progress.max() > MOVED or self.progress.min() < REVERSED
+        self.has_handled_target = bool(self.carries) if trace.must_carry else self.has_moved
 
     def _grips(self, thing: Thing) -> list[tuple[int, int]]:
         # Contacts flicker, so a hold goes on while the thing moves with the closed hand.
@@ -94,10 +95,10 @@ class _Case:
     # After the target has been picked up or moved.
 
     def reversed(self) -> Finding | None:
-        if self.trace.must_carry or -self.progress.min() < max(MOVED, self.progress.max()):
+        if self.trace.must_carry or self.progress.min() > min(REVERSED, -self.progress.max()):
             return None
         evidence = f"It moved {self.name} the opposite way, by {-self.progress.min():.0%} of what was asked."
-        return Finding(Cause.WRONG_WAY, int(np.argmax(self.progress < -MOVED)), evidence)
+        return Finding(Cause.WRONG_WAY, int(np.argmax(self.progress < REVERSED)), evidence)
 
     def lost(self) -> Finding | None:
         ended = [last for _, last in self.carries if last <= self.end]
@@ -139,7 +140,8 @@ class _Case:
     def abandoned(self) -> Finding | None:
         step = int(np.argmax(self.progress > 0.95 * self.progress.max()))
         if self.target.touched[step:].all():
-            return None
+            evidence = f"It stayed on {self.name}, but got no further than {self.progress.max():.0%} of the way."
+            return Finding(Cause.STALLED, step, evidence) if step < self.ending else None
         step += int(np.argmin(self.target.touched[step:]))
         return Finding(Cause.DROPPED, step, f"It lost hold of {self.name} {self.progress.max():.0%} of the way.")
 

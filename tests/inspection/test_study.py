@@ -109,7 +109,7 @@ def test_the_worst_windows_are_held_out_and_come_with_their_own_actions(folder):
 
 
 def test_the_notebooks_run_on_the_demos_layout(folder):
-    paths = sorted(REPOSITORY.glob("notebooks/*.ipynb"))
+    paths = [REPOSITORY / "notebooks" / f"{name}.ipynb" for name in ("failures", "compare", "dataset")]
     notebooks = [nbformat.read(path, 4) for path in paths]
     # One kernel, because each would spend seconds on imports. The names are cleared between notebooks.
     cells = [cell for each in notebooks for cell in [nbformat.v4.new_code_cell("%reset -f"), *each.cells]]
@@ -119,6 +119,5 @@ def test_the_notebooks_run_on_the_demos_layout(folder):
     done = NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=200).execute(cwd=str(folder))
 
     shown = [output.get("data", {}) for cell in done.cells for output in cell.get("outputs", [])]
-    assert len(paths) == 3
     assert sum("<video" in data.get("text/html", "") for data in shown) == 4
     assert sum("image/png" in data for data in shown) == 6

@@ -137,8 +137,11 @@ class CalvinSimulator(Simulator):
     def __init__(self, benchmark: Calvin) -> None:
         self._benchmark = benchmark
         self._log = tempfile.NamedTemporaryFile(prefix="calvin-", suffix=".log")  # noqa: SIM115 (lives as long as this)
-        make = functools.partial(Environment, benchmark.checkout, benchmark.renderer == "egl", Path(self._log.name))
-        self._child = Child(make, _ENVIRONMENT)
+
+    @functools.cached_property
+    def _child(self) -> Child:
+        checkout, egl = self._benchmark.checkout, self._benchmark.renderer == "egl"
+        return Child(functools.partial(Environment, checkout, egl, Path(self._log.name)), _ENVIRONMENT)
 
     def renderer_name(self) -> str:
         """Renders a frame, to find out early whether that works."""
