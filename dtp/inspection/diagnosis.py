@@ -47,10 +47,11 @@ def diagnose(trace: Trace) -> Finding:
     """The first rule that applies decides. A mistake that the policy recovered from is not the cause."""
     case = _Case(trace)
     if case.has_handled_target:
-        rules = [case.reversed, case.lost, case.refused, case.stalled, case.advancing, case.astray, case.abandoned]
+        rules = [case.reversed, case.lost, case.fell, case.refused, case.stalled, case.advancing, case.astray]
+        rules += [case.abandoned]
     else:
-        rules = [case.wrong_object, case.closed_beside, case.blocked, case.withdrew, case.stalled, case.arriving]
-        rules += [case.never_near, case.no_effect]
+        rules = [case.wrong_object, case.closed_beside, case.fell, case.blocked, case.withdrew, case.stalled]
+        rules += [case.arriving, case.never_near, case.no_effect]
     if trace.obstacle:
         return Finding(Cause.IMPOSSIBLE, 0, f"At the start, {trace.obstacle}.")
     found = next(filter(None, (rule() for rule in rules)), None)
@@ -150,11 +151,12 @@ class _Case:
     def wrong_object(self) -> Finding | None:
         found = []
         for name, thing in self.trace.things.items():
-            # What the hand is on at the start belongs to the task before.
-            own = int(np.argmin(thing.touched)) if not thing.touched.all() else self.end
-            near = np.linalg.norm(self.trace.hand - thing.position, axis=1)[own:] < self.trace.reach
-            shift = np.linalg.norm(thing.position[own:] - thing.position[own], axis=1)
+            is_near = np.linalg.norm(self.trace.hand - thing.position, axis=1) < self.trace.reach
+            # What the hand starts on belongs to the task before, until it has left it.
+            own = int(np.argmin(np.append((is_near | thing.touched)[:-1], False))) if thing.touched[:3].any() else 0
+            near, shift = is_near[own:], np.linalg.norm(thing.position[own:] - thing.position[own], axis=1)
             handled = near & (thing.held[own:] | (thing.touched[own:] & (shift > 0.01)))
+            handled[max(0, self.ending - own) :] = False
             if name != self.name and handled.any():
                 found.append((int(near.sum()), own + int(np.argmax(handled)), name))
         if not found:
@@ -215,6 +217,15 @@ class _Case:
         )
 
     # At any stage.
+
+    def fell(self) -> Finding | None:
+        fall = self.target.position[0, 2] - self.target.position[:, 2]
+        if self.trace.destination or fall[-1] < 0.08:
+            return None
+        step = int(np.argmax(fall > LIFTED))
+        if self.target.held[max(0, step - 10) : step].any():
+            return Finding(Cause.DROPPED, step, f"It lost {self.name} over an edge, and it fell {_cm(fall[-1])}.")
+        return Finding(Cause.WRONG_WAY, step, f"It knocked {self.name} over an edge, and it fell {_cm(fall[-1])}.")
 
     def stalled(self) -> Finding | None:
         moving = (np.linalg.norm(self.trace.hand - self.trace.hand[-1], axis=1) > STILL) | (

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,26 @@ def test_the_stage_the_cause_and_the_deciding_step(xs, closes_at, expected):
     trace = reaching(np.outer(xs, [1, 0, 0]), closes_at)
 
     assert (stage(trace), *diagnose(trace)[:2]) == expected
+
+
+def test_finishing_the_last_tasks_motion_is_not_a_wrong_object():
+    trace, steps = reaching(np.outer(np.linspace(0.2, 0.7, 51), [1, 0, 0])), np.arange(51)
+    drawer = trace.hand[steps.clip(max=10)]
+
+    def cause(touching):
+        touched = np.isin(steps, touching)
+        other = Thing(position=drawer, touched=touched, held=touched)
+        return diagnose(replace(trace, things={**trace.things, "the drawer": other})).cause
+
+    assert cause([0, 1, 4, 5, 6]) == Cause.NEVER_APPROACHED
+    assert cause([4, 5, 6]) == Cause.WRONG_OBJECT
+
+
+def test_a_target_that_is_knocked_off_the_table_is_said_to_be():
+    trace = reaching(np.outer(np.linspace(0.5, -0.5, 51), [1, 0, 0]))
+    trace.things["it"].position[30:, 2] = -0.44
+
+    assert diagnose(trace) == (Cause.WRONG_WAY, 30, "It knocked it over an edge, and it fell 44.0 cm.")
 
 
 def test_a_grasps_error_is_split_along_the_line_of_sight():
