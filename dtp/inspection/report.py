@@ -17,7 +17,7 @@ from dtp.inspection.tables import as_csv, as_latex, as_text, labels
 
 log = logging.getLogger(__name__)
 
-MAX_CLIPS = 200
+MAX_CLIPS = 120
 """In one page, which keeps it under 25 MB."""
 SUCCESSES_SHOWN = 3
 _TABLES = {".csv": as_csv, ".tex": as_latex}

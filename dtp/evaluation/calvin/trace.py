@@ -106,7 +106,8 @@ def _block_task(scene: Scene, words: list[str], run: Snapshot) -> dict[str, Any]
         destination, distance = "the shelf", np.linalg.norm(position - position.clip(*box), axis=1)
     else:
         box = [scene.drawer_x - 0.19, FRONT_Y - DRAWER_TRAVEL, 0.3], [scene.drawer_x + 0.19, FRONT_Y - 0.02, 0.42]
-        destination, distance = "the drawer", np.linalg.norm(position - position.clip(*box), axis=1)
+        gap = (position - position.clip(*box))[:, : 2 if words[0] == "push" else 3]
+        destination, distance = "the drawer", np.linalg.norm(gap, axis=1)
         obstacle = obstacle or ("the drawer is closed" if run.drawer.max() < 0.06 else None)
     task = {"target": _BLOCKS[block], "progress": 1 - distance / max(distance[0], 0.02), "obstacle": obstacle}
     carried = {"must_carry": True, "destination": destination, "refusal": "it was not left lying there"}
