@@ -86,7 +86,12 @@ def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     which.add_argument("--episodes", type=int, metavar="N", help="default: 200 for tabletop, all 1000 for calvin")
     which.add_argument("--chains", dest="episodes", type=_span, metavar="A:B", help="episodes A to B - 1")
     add_executor_options(parser)
-    parser.add_argument("--batch-size", type=int, metavar="N", help="rows of the policy's batch (default: up to 32)")
+    parser.add_argument(
+        "--batch-size",
+        type=int,
+        metavar="N",
+        help="rows of the policy's batch (default: 32; for calvin 16, or 1 on a CPU)",
+    )
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument("--dataset", help="whose units to act in (default: the benchmark's)")
     parser.add_argument(
@@ -103,7 +108,9 @@ def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 def report(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("results", nargs="+", metavar="RESULTS", help="later ones are compared with the first")
     parser.add_argument("--out", required=True, metavar="FILE", help="a page (.html), or the score table (.csv, .tex)")
-    parser.add_argument("--clips", type=int, default=24, metavar="N", help="failures to show as clips (default: 24)")
+    parser.add_argument(
+        "--clips", type=int, default=24, metavar="N", help="failures to show, with 3 successes (default: 24)"
+    )
     parser.add_argument("--bundle", action="store_true", help="also store the clips in the results, for other machines")
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: one for each core)")
     parser.add_argument("--trust", action="store_true", help="let the replays import a benchmark from outside dtp")

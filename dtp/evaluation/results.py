@@ -136,7 +136,9 @@ class Results:
             with np.load(path) as stored:
                 outcome, actions, states = json.loads(stored["outcome"].item()), stored["actions"], stored["states"]
         except FileNotFoundError:
-            raise InputError(f"{self.path} has no episode {episode}.") from None
+            is_lost = any(outcome["episode"] == episode for outcome in getattr(self, "episodes", ()))
+            advice = " Its file is missing: the same `dtp eval` plays it again." * is_lost
+            raise InputError(f"{self.path} has no episode {episode}.{advice}") from None
         except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
             raise InputError(f"{path} is damaged. Delete it, and the same `dtp eval` plays it again.") from None
         return Rollout(

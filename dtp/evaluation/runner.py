@@ -67,8 +67,8 @@ def evaluate(
         stored = stored_episodes(path)
         if not all(episode in wanted for episode in stored):
             raise InputError(
-                f"{path} already has episodes from {stored[0]} up to {stored[-1]}. "
-                "Ask for all of those too, or use another folder."
+                f"{path} already has episodes within {stored[0]}:{stored[-1] + 1}. "
+                "Ask for a range that includes them, or use another folder."
             )
         remaining = sorted(set(wanted) - set(stored))
         if stored:

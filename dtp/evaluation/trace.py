@@ -53,11 +53,14 @@ class Trace:
     """0 at the start, 1 where the task should count as solved, and negative for the opposite of what was asked."""
     reach: float
     """Within this of a thing, the hand has arrived at it."""
+    control_hz: float
     must_carry: bool = False
     """Whether the target has to be picked up."""
     destination: str | None = None
     """Where it must then be put, such as `the plate`."""
     obstacle: str | None = None
     """What makes the task impossible from its start."""
+    mishap: tuple[int, str] | None = None
+    """A step at which the policy itself made it impossible, and a sentence on how."""
     refusal: str = "it does not count"
     """Why full progress might still not be a success."""

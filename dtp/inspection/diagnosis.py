@@ -35,6 +35,7 @@ ENDING = 0.2
 STILL = 0.012
 """Metres. A hand that stays within this is at rest."""
 LIFTED = 0.008
+FLICKER_SECONDS = 0.15
 
 
 def stage(trace: Trace) -> str:
@@ -50,10 +51,12 @@ def diagnose(trace: Trace) -> Finding:
         rules = [case.reversed, case.lost, case.fell, case.refused, case.stalled, case.advancing, case.astray]
         rules += [case.abandoned]
     else:
-        rules = [case.wrong_object, case.closed_beside, case.fell, case.blocked, case.withdrew, case.stalled]
-        rules += [case.arriving, case.never_near, case.no_effect]
+        rules = [case.let_go, case.wrong_object, case.closed_beside, case.fell, case.blocked, case.withdrew]
+        rules += [case.stalled, case.arriving, case.never_near, case.no_effect]
     if trace.obstacle:
         return Finding(Cause.IMPOSSIBLE, 0, f"At the start, {trace.obstacle}.")
+    if trace.mishap:
+        return Finding(Cause.WRONG_WAY, *trace.mishap)
     found = next(filter(None, (rule() for rule in rules)), None)
     return found or Finding(Cause.UNEXPLAINED, case.end, f"It got {max(trace.progress):.0%} of the way.")
 
@@ -66,10 +69,11 @@ def spans(flags: np.ndarray, gap: int = 0) -> list[tuple[int, int]]:
 
 
 def closings(trace: Trace) -> list[int]:
-    """The steps at which the fingers were told to close, with the hand at the target."""
-    is_open = trace.actions[:, -1] > 0.5
+    """The steps at which open fingers were told to close, with the hand at the target. A flicker does not count."""
     distance = np.linalg.norm(trace.hand[1:] - trace.things[trace.target].position[:-1], axis=1)
-    return (np.flatnonzero(is_open[:-1] & ~is_open[1:] & (distance[1:] < 1.5 * trace.reach)) + 1).tolist()
+    closed = spans(trace.actions[:, -1] <= 0.5, gap=int(FLICKER_SECONDS * trace.control_hz))
+    is_new = ~trace.things[trace.target].held
+    return [step for step, _ in closed if step and is_new[step] and distance[step] < 1.5 * trace.reach]
 
 
 def _cm(metres: float) -> str:
@@ -148,6 +152,15 @@ class _Case:
 
     # Before that.
 
+    def let_go(self) -> Finding | None:
+        """It had a firm grip, and opened the fingers. One that slips out before it has moved anything is a miss."""
+        firm = [last for first, last in self.grips if last - first > 1.5 * FLICKER_SECONDS * self.trace.control_hz]
+        opened = [last for last in firm if last <= self.end and self.trace.actions[last - 1, -1] > 0.5]
+        if not opened or self.target.held[-1]:
+            return None
+        evidence = f"It gripped {self.name}, and let go after only {max(0, self.progress.max()):.0%} of the way."
+        return Finding(Cause.DROPPED, opened[0], evidence)
+
     def wrong_object(self) -> Finding | None:
         found = []
         for name, thing in self.trace.things.items():
@@ -210,7 +223,7 @@ class _Case:
     def no_effect(self) -> Finding | None:
         step = int(self.distance.argmin())
         if self.grips:
-            evidence = f"It gripped {self.name}, and moved it only {max(0, self.progress.max()):.0%} of the way."
+            evidence = f"It had {self.name} between its fingers, but moved it only {max(0, self.progress.max()):.0%}."
             return Finding(Cause.STALLED if self.target.held[-1] else Cause.MISSED_GRASP, self.grips[0][0], evidence)
         return Finding(
             Cause.MISSED_GRASP, step, f"It came within {_cm(self.distance[step])} of {self.name}, to no effect."

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dtp.evaluation.trace import Camera, Trace
-from dtp.inspection.diagnosis import closings
+from dtp.inspection.diagnosis import FLICKER_SECONDS, closings
 
 
 class Grasp(NamedTuple):
     step: int
     held: bool
-    """Whether the fingers then held the target, before they opened again."""
+    """Whether the fingers then kept hold of the target for more than a moment."""
     error_mm: float
     along_mm: float
     """Along the camera's line of sight, and positive beyond the target. One picture shows this poorly."""
@@ -22,7 +22,7 @@ class Grasp(NamedTuple):
 
 
 def grasps(trace: Trace, camera: Camera) -> Iterator[Grasp]:
-    target, is_open = trace.things[trace.target], np.append(trace.actions[:, -1] > 0.5, True)
+    target = trace.things[trace.target]
     if target.grip_yaw is None:
         return
     for step in closings(trace):
@@ -32,5 +32,6 @@ def grasps(trace: Trace, camera: Camera) -> Iterator[Grasp]:
         turn = (
             trace.yaw[step + 1] - target.grip_yaw[step] + target.symmetry / 2
         ) % target.symmetry - target.symmetry / 2
-        held = bool(target.held[step + 1 : step + 1 + np.argmax(is_open[step:])].any())
+        after = target.held[step + 1 : step + 1 + round(0.6 * trace.control_hz)]
+        held = bool(after.sum() > 1.5 * FLICKER_SECONDS * trace.control_hz or (target.held[-1] and after[-1]))
         yield Grasp(step, held, distance, along, max(0, distance**2 - along**2) ** 0.5, float(np.degrees(turn)))

@@ -43,6 +43,8 @@ def report(
     log.info("%s", as_text(everything))
     if suffix in _TABLES:
         text = _TABLES[suffix](everything)
+        for results in everything if bundle else ():
+            results.bundle_clips(clips, workers=workers)
     else:
         text = _page(everything, min(clips, MAX_CLIPS // len(everything)), bundle, workers)
     write_bytes(path, text.encode())

@@ -96,13 +96,14 @@ class WhatIf:
             rollout: Rollout = end.value
         results.require_recorded(self._rollout, self.step, rollout.states[self.step])
         tasks = copy.deepcopy(rollout.tasks)
-        tasks[self._task]["instruction"] = self.instruction if instruction is None else instruction
+        if instruction is not None:
+            tasks[self._task]["instruction"] = f"{instruction} (judged as: {self.instruction})"
         return _Branch(results, dataclasses.replace(rollout, tasks=tasks), self.step)
 
     def _load(self, policy: Policy | Location | None) -> Policy:
         results, recorded = self._results, self._results.settings["policy"]
-        if policy is None and recorded["weights"] == SCRIPTED:
-            raise InputError("These are the scripted expert's results. Give a policy to ask: `at(step, policy)`.")
+        if (recorded["weights"] if policy is None else policy) == SCRIPTED:
+            raise InputError("The scripted expert has no chunks to look at. Give a policy: `at(step, policy)`.")
         if not isinstance(policy, Policy):
             saved = SavedPolicy.read(results.details["source"] if policy is None else policy)
             if policy is None and saved.digest != recorded["weights"]:

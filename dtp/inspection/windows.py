@@ -38,6 +38,7 @@ class ScoredWindows:
         """A row for each of the worst: its actions, under the frames from its first step to its last."""
         from dtp.inspection.figures import Figure
 
+        require_at_least(1, count=count)
         space, worst = self.source.shards.conventions.action, self.table.head(count)
         columns, figure = len(space.names), Figure(max(7, 1.7 * len(space.names)), 3.2 * len(worst))
         for panel, (index, row) in zip(

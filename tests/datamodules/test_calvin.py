@@ -82,7 +82,7 @@ def test_a_zip_and_a_url_give_the_folders_shards(copy, converted, tmp_path, comp
     zipped = zip_folder(copy, compression)
     convert(zipped, tmp_path / "zip", workers=1)
     with serve(zipped) as (url, sent):
-        convert(url, tmp_path / "url", workers=1)
+        convert(f"{url}?signature=a%2Fb", tmp_path / "url", workers=1)
 
     assert files_in(tmp_path / "zip") == files_in(tmp_path / "url") == files_in(converted)
     # 23 of the 46 frames are annotated, and the pictures are in the first third of each.

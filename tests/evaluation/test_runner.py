@@ -185,7 +185,7 @@ def test_the_interval_is_wilsons(successes, attempts):
 
 def test_heavy_simulators_give_the_same_episodes_in_any_order(tabletop_run, results, tmp_path):
     evaluate(tabletop_run, tmp_path, Heavy(), episodes=range(4, 7), workers=2)
-    with pytest.raises(InputError, match="already has episodes from 4 up to 6"):
+    with pytest.raises(InputError, match="already has episodes within 4:7"):
         evaluate(tabletop_run, tmp_path, Heavy(), episodes=5)
 
     assert trajectories(evaluate(tabletop_run, tmp_path, Heavy(), workers=2)) == trajectories(results)

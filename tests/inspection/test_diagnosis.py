@@ -36,7 +36,9 @@ def reaching(hand, closes_at=None):
     actions[closes_at or len(hand) :, -1] = 0
     block = Thing(position=0 * hand, touched=never, held=never, grip_yaw=0.0 * never)
     pose = {"hand": hand, "yaw": never + np.radians(170), "actions": actions}
-    return Trace(**pose, things={"it": block}, target="it", progress=0.0 * never, reach=0.05, must_carry=True)
+    return Trace(
+        **pose, things={"it": block}, target="it", progress=0.0 * never, reach=0.05, control_hz=30, must_carry=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,28 @@ def test_a_target_that_is_knocked_off_the_table_is_said_to_be():
     trace.things["it"].position[30:, 2] = -0.44
 
     assert diagnose(trace) == (Cause.WRONG_WAY, 30, "It knocked it over an edge, and it fell 44.0 cm.")
+
+
+def test_a_flickering_gripper_is_one_grasp_and_letting_go_of_it_is_no_miss():
+    trace = reaching(np.zeros((51, 3)), closes_at=5)
+    trace.actions[[8, 9, 14], -1], trace.actions[30:, -1] = 1, 1
+    trace = replace(trace, things={"it": replace(trace.things["it"], held=np.isin(np.arange(51), range(11, 31)))})
+
+    assert [grasp[:2] for grasp in grasps(trace, Tabletop.camera)] == [(5, True)]
+    assert diagnose(trace)[:2] == (Cause.DROPPED, 31)
+
+
+def test_a_tipped_block_has_not_been_turned():
+    chain = official_chain(0)
+    states = np.tile(
+        np.concatenate([chain.robot, chain.fixtures, *chain.blocks, chain.robot[:6], [2, 1, 2, 0]]), (11, 1)
+    )
+    states[4:, 30:33] = [2.5, np.pi / 2, -2.0]
+
+    trace = Calvin().trace({"name": "rotate_blue_block_left", "details": {"scene": "D"}}, states, np.ones((10, 7)))
+
+    assert np.abs(trace.progress).max() < 1e-9
+    assert diagnose(trace) == (Cause.WRONG_WAY, 4, "It tipped the blue block over, so no turn can count.")
 
 
 def test_a_grasps_error_is_split_along_the_line_of_sight():

@@ -54,7 +54,7 @@ def test_playing_on_unchanged_repeats_the_recording_and_a_change_starts_at_its_s
     np.testing.assert_array_equal(moment.play_on().actions, episode.actions)
     reworded = moment.play_on(instruction="lift the green block")
     assert (reworded.actions != episode.actions).any(1).argmax() == 10
-    assert reworded.tasks[0]["instruction"] == "lift the green block"
+    assert reworded.tasks[0]["instruction"] == f"lift the green block (judged as: {moment.instruction})"
     assert moment.play_on("scripted").success
 
 

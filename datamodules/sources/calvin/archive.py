@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 from upath import UPath
@@ -138,7 +139,9 @@ class Archive:
 
 
 def is_zip(path: UPath) -> bool:
-    return path.name.lower().endswith(".zip") and not (is_local(path) and path.is_dir())
+    if is_local(path):
+        return path.suffix.lower() == ".zip" and not path.is_dir()
+    return urlsplit(str(path)).path.lower().endswith(".zip")  # A signed URL goes on after the name.
 
 
 def find_archive(path: UPath) -> UPath | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from dtp.evaluation.calvin.scenes import (
     BLOCK_SIDE,
@@ -36,6 +37,7 @@ def calvin_trace(scene: Scene, task: str, states: np.ndarray, actions: np.ndarra
         actions=actions,
         things=things,
         reach=0.06,
+        control_hz=30,
         **describe(scene, words, run),
     )
 
@@ -124,9 +126,13 @@ def _named_block(scene: Scene, words: list[str], run: Snapshot, block: int) -> d
     elif pose[0, 2] < 0.3:
         obstacle = f"{name} is on the floor"
     if words[0] == "rotate":
-        progress = side * (np.unwrap(pose[:, 5]) - pose[0, 5]) / np.radians(60)
-        refusal = "it was tipped, in the air, or moved over 10 cm"
-        return {"target": name, "progress": progress, "obstacle": obstacle, "refusal": refusal}
+        turns = Rotation.from_euler("xyz", pose[:, 3:]).as_matrix()
+        turns = turns @ turns[0].T
+        is_tipped = turns[:, 2, 2] < np.cos(np.radians(45))
+        progress = np.where(is_tipped, 0, side * np.arctan2(turns[:, 1, 0], turns[:, 0, 0]) / np.radians(60))
+        mishap = (int(np.argmax(is_tipped)), f"It tipped {name} over, so no turn can count.") if is_tipped[-1] else None
+        refusal = "it was tilted, in the air, or moved over 10 cm"
+        return {"target": name, "progress": progress, "obstacle": obstacle, "refusal": refusal, "mishap": mishap}
     if words[0] == "push":
         obstacle = obstacle or (None if start & ~_BY_ROBOT else f"{name} is in the air")
         refusal = "it no longer touches all that it touched at the start"

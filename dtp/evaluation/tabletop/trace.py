@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dtp.evaluation.tabletop.tasks import LIFT_HEIGHT, PLATE_TOLERANCE, PUSH_DISTANCE, SIDES
-from dtp.evaluation.tabletop.world import COLOURS, REST_HEIGHT
+from dtp.evaluation.tabletop.world import COLOURS, CONTROL_HZ, REST_HEIGHT
 from dtp.evaluation.trace import Thing, Trace
 
 _HALF_BLOCK = np.array([0.035, 0.015, 0.015])
@@ -36,6 +36,7 @@ def tabletop_trace(goal: Mapping[str, Any], states: np.ndarray, actions: np.ndar
         target=target,
         progress=progress,
         reach=0.05,
+        control_hz=CONTROL_HZ,
         must_carry=goal["kind"] != "push",
         destination="the plate" if goal["kind"] == "place" else None,
         refusal=refusal,
