@@ -42,7 +42,7 @@ def make_learner(settings: Settings, task: Task, device: torch.device, variant: 
         return learner
     learner.mixed_precision = device.type == "cuda"
     if variant == "dtp, compiled":
-        learner.compile_networks()
+        learner.compile_losses()
     learner.on_train_start()
     return learner
 

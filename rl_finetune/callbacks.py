@@ -136,12 +136,11 @@ class Saving(_Periodic):
 
     def __init__(self, collector: Collector, run: Path, every: int) -> None:
         super().__init__(collector, every)
-        self._run, self._preemption = run, Preemption()
+        self._run, self._preemption, self._saved_step = run, Preemption(), collector.steps
         self._collected: dict[str, Any] = {}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._preemption.listen()
-        self._saved_step = trainer.global_step
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -155,6 +154,10 @@ class Saving(_Periodic):
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.global_step != self._saved_step:  # Another callback stopped the run.
             self._save(trainer, module)
+
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt):  # Lightning then exits without a word.
+            log.info("Interrupted. The same command continues from step %d.", self._saved_step)
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["collector"] = self._collected

@@ -1,4 +1,4 @@
-"""The one update behind all eight algorithms. docs/rl.md gives the losses as equations."""
+"""The one update behind all eight algorithms. docs/rl-algorithms.md gives the losses as equations."""
 
 import copy
 import math
@@ -36,10 +36,10 @@ class ActorCritic(LightningModule):
         self.mixed_precision = False
         self.steps: Steps = EagerSteps(self.update, agent)
 
-    def compile_networks(self) -> None:
-        for network in (self.agent.actor, self.agent.critic, *self.targets.values()):
-            network.get_submodule("encoder").compile()
-        self.agent.actor.head.compile()
+    def compile_losses(self, **options: Any) -> None:
+        """Acting stays eager, since its shapes vary."""
+        for name in ("target", "critic_loss", "actor_loss"):
+            setattr(self, name, torch.compile(getattr(self, name), **options))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         groups = [*self.agent.critic.parameters()], [*self.agent.actor.parameters(), self.log_alpha]

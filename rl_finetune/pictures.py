@@ -35,7 +35,8 @@ def draw_objects(bodies: Sequence[Body], path: Path) -> None:
     for number, body in enumerate(bodies, 1):
         axes = figure.add_subplot(rows, columns, number)
         mesh = trimesh.Trimesh(body.vertices @ _VIEW.T, body.faces)
-        for shape, colour, side in ((mesh, _SURFACE, -1), (mesh.convex_hull, _HULL, 1)):
+        for whole, colour, side in ((mesh, _SURFACE, -1), (mesh.convex_hull, _HULL, 1)):
+            shape = whole.subdivide_to_size(mesh.scale / 10)  # Painted back to front, which large triangles upset.
             order = shape.triangles_center[:, 2].argsort()
             colours = (0.35 + 0.65 * np.abs(shape.face_normals[order] @ _LIGHT))[:, None] * colour
             corners = shape.triangles[order, :, :2] + [side * 0.55 * mesh.extents[0], 0]

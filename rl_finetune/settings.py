@@ -70,7 +70,9 @@ class LearningConfig:
     """Soft: subtract a constant from the target's entropy bonus, so that putting off success does not pay."""
 
     def __post_init__(self) -> None:
-        require_positive(self, "lr", "decay_updates", "huber_error", "tau", "actor_every", "contact_temperature", "initial_alpha")
+        require_positive(
+            self, "lr", "decay_updates", "huber_error", "tau", "actor_every", "contact_temperature", "initial_alpha"
+        )
         require_at_least(0, gamma=self.gamma, smoothing_std=self.smoothing_std, smoothing_clip=self.smoothing_clip)
         require_at_least(0, saturation_penalty=self.saturation_penalty)
         if self.gamma > 1 or self.tau > 1:

@@ -95,7 +95,7 @@ class Job:
         has_bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         learner.mixed_precision = precision == "bf16-mixed" if precision else has_bfloat16
         if self._config.options.compile:
-            learner.compile_networks()
+            learner.compile_losses()
         return learner
 
     def _trainer(self, collector: Collector, callbacks: Sequence[Callback]) -> RoundTrainer:

@@ -1,4 +1,4 @@
-# SimpleEnv with a small cloud and small networks: any hybrid algorithm, in a minute or two on a CPU.
+# SimpleEnv with a small cloud and small networks: any hybrid algorithm, in a few minutes on a CPU.
 task: {name: simple, object_points: 16, background_points: 2}
 network:
   encoder: {width: 16, ratios: [0.33, 0.5], radii: [0.3, 0.8], neighbours: 3, batch_norm: false, flow_scale: 8, offsets: true}
@@ -21,5 +21,5 @@ learning:
   smoothing_std: 0.02
   target_entropy: -6
 evaluation: {every: 2000}
-trainer: {max_steps: 14000}
+trainer: {max_steps: 20000}
 threads: 1
