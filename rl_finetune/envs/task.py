@@ -54,7 +54,9 @@ class Task:
         try:
             return gymnasium.make(self.config.name, self.config.episode_steps, disable_env_checker=True)
         except (gymnasium.error.Error, ImportError) as error:
-            raise InputError(f"task.name must be bin, simple or a Gymnasium id. {error}") from None
+            raise InputError(
+                f"{self.config.name} is not bin or simple, and Gymnasium cannot make it: {error}"
+            ) from None
 
     def _inspect_gymnasium_task(self) -> None:
         with self.make() as env:

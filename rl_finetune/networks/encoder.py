@@ -40,7 +40,8 @@ class PointEncoder(nn.Module):
         fine = _abstract(self.fine, cloud.features, cloud.fine, learning)
         coarse = _abstract(self.coarse, fine, cloud.coarse, learning)
         whole = self.whole.lins[0](torch.cat([coarse, cloud.coarse.centres], 2))
-        whole = self.whole.lins[-1](_hidden(self.whole, whole, learning)).max(1, keepdim=True).values
+        whole = self.whole.lins[-1](_hidden(self.whole, whole, learning))
+        whole = whole.max(1, True).values if whole.requires_grad else whole.amax(1, True)  # The faster in each case.
 
         coarse = self.to_coarse.lins[-1](_propagate(self.to_coarse, whole, None, coarse, learning))
         fine = self.to_fine.lins[-1](_propagate(self.to_fine, coarse, cloud.coarse.interpolation, fine, learning))
@@ -66,7 +67,8 @@ def _abstract(
     """The maximum over each centre's neighbours of `mlp(feature, offset)`."""
     first, centres = mlp.lins[0], level.centres.shape[:2]
     own = functional.linear(features.flatten(0, 1), first.weight[:, :-3], first.bias).index_select(0, level.sources)
-    messages = mlp.lins[-1](_hidden(mlp, own.addmm(level.offsets, first.weight[:, -3:].T), learning, level.shares))
+    own.addmm_(level.offsets.to(own.dtype), first.weight[:, -3:].T.to(own.dtype))
+    messages = mlp.lins[-1](_hidden(mlp, own, learning, level.shares))
     if level.shares is None and messages.requires_grad:
         # This remembers where each maximum was, which makes a CPU's backward pass three times as fast.
         starts = torch.searchsorted(level.targets, torch.arange(centres.numel(), device=own.device))
@@ -95,7 +97,7 @@ def _hidden(mlp: MLP, first: Tensor, learning: bool, shares: Tensor | None = Non
     rows = first.flatten(0, -2)
     for number, norm in enumerate(mlp.norms):
         rows = mlp.lins[number](rows) if number else rows
-        rows = (_normalise(norm.module, rows, learning, shares) if isinstance(norm, BatchNorm) else rows).relu()
+        rows = _normalise(norm.module, rows, learning, shares).relu_() if isinstance(norm, BatchNorm) else rows.relu()
     return rows.unflatten(0, first.shape[:-1])
 
 
@@ -105,9 +107,12 @@ def _normalise(
     assert norm.running_mean is not None
     assert norm.running_var is not None
     assert norm.momentum is not None
-    if shares is None or not learning:
+    if not learning:  # In place, because on a CPU fresh memory for every edge costs more than the arithmetic.
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return rows.mul_(scale).add_(norm.bias - norm.running_mean * scale)
+    if shares is None:
         statistics = norm.running_mean, norm.running_var
-        return functional.batch_norm(rows, *statistics, norm.weight, norm.bias, learning, norm.momentum, norm.eps)
+        return functional.batch_norm(rows, *statistics, norm.weight, norm.bias, True, norm.momentum, norm.eps)
     mean = (rows * shares).sum(0)
     centred = rows - mean
     variance = (centred.square() * shares).sum(0)

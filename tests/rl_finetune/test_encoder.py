@@ -1,8 +1,10 @@
 import copy
+import itertools
 
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 
 from datamodules.errors import InputError
 from rl_finetune.envs.bin import BinEnv
@@ -16,10 +18,21 @@ from tests.rl_finetune.plain import PlainEncoder, RawClouds
 PAPER = EncoderConfig()
 
 
+def has_no_tie(record):
+    """For a point's third nearest centre, which two searches may break differently."""
+    points, gaps = record["positions"].astype(float), []
+    for chosen in (record["fine_centres"], record["coarse_centres"]):
+        distances = np.sort(cdist(points, points[chosen], "sqeuclidean"))
+        gaps.append((distances[:, 3] - distances[:, 2]).min())
+        points = points[chosen]
+    return min(gaps) > 0
+
+
 @pytest.fixture(scope="module")
 def fields(cube):
     env = BinEnv(bodies=cube)
-    return as_tensors(np.stack([CloudFormat(400, 400, PAPER).pack(env.reset(seed=seed)[0]) for seed in (0, 1)]))
+    records = (CloudFormat(400, 400, PAPER).pack(env.reset(seed=seed)[0]) for seed in range(50))
+    return as_tensors(np.stack(list(itertools.islice(filter(has_no_tie, records), 2))))
 
 
 def in_double(geometry):

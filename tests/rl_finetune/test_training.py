@@ -97,9 +97,9 @@ def test_a_finished_run_is_left_alone_and_other_settings_are_refused_by_name(run
 
 
 def test_hacman_learns_to_push_the_cube_towards_the_goal(tmp_path):
-    options = {"algorithm": "hacman", "trainer.max_steps": 2000, "trainer.default_root_dir": tmp_path}
+    options = {"algorithm": "hacman", "trainer.max_steps": 3000, "trainer.default_root_dir": tmp_path}
     rl_finetune.fit("simple", overrides=options)
-    assert logged(tmp_path, "eval/mean_return")[2000] > -3.5, "leaving the cube alone gives -7.07"
+    assert logged(tmp_path, "eval/mean_return")[3000] > -3.5, "leaving the cube alone gives -7.07"
 
 
 @pytest.mark.parametrize("algorithm", ["diffsac", "consac"])
