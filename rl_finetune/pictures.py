@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import trimesh
@@ -36,7 +36,8 @@ def draw_objects(bodies: Sequence[Body], path: Path) -> None:
         axes = figure.add_subplot(rows, columns, number)
         mesh = trimesh.Trimesh(body.vertices @ _VIEW.T, body.faces)
         for whole, colour, side in ((mesh, _SURFACE, -1), (mesh.convex_hull, _HULL, 1)):
-            shape = whole.subdivide_to_size(mesh.scale / 10)  # Painted back to front, which large triangles upset.
+            # Triangles are painted back to front, which large ones would upset.
+            shape = cast(trimesh.Trimesh, whole.subdivide_to_size(mesh.scale / 10))
             order = shape.triangles_center[:, 2].argsort()
             colours = (0.35 + 0.65 * np.abs(shape.face_normals[order] @ _LIGHT))[:, None] * colour
             corners = shape.triangles[order, :, :2] + [side * 0.55 * mesh.extents[0], 0]
