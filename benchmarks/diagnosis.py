@@ -8,7 +8,7 @@ from benchmarks.common import print_table, seconds
 from dtp.inspection.diagnosis import diagnose
 from tests.inspection.faults import CAUSES, calvin_failures, tabletop_failures
 
-SIZES = {
+SIZES: dict[str, dict[str, list[float]]] = {
     "tabletop": {"offset": [0.035, 0.05], "early release": [0.015, 0.03], "freeze": [1, 4, 8]},
     "calvin": {"offset": [0.035, 0.055], "early release": [0.012, 0.025], "freeze": [10, 35]},
 }

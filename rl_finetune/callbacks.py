@@ -118,15 +118,24 @@ class Evaluation(_Periodic):
     ) -> None:
         super().__init__(collector, config.every)
         self._agent, self._episodes, self._task, self._threads = learner.agent, config.episodes, task, threads
+        self._from_the_start = learner.is_fine_tuning
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (self._episodes and self._is_due(trainer)):
+        if self._is_due(trainer):
+            self._evaluate(trainer)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._from_the_start and not trainer.global_step:
+            self._evaluate(trainer)
+
+    def _evaluate(self, trainer: Trainer) -> None:
+        if not self._episodes:
             return
         batches = play(self._agent, self._task, 0, range(self._episodes), self._threads)
         summary = summarise([outcome for outcomes in batches for outcome in outcomes])
-        publish(trainer, _scores("eval", summary))
+        publish(trainer, _scores("eval", summary) | {"eval/episodes": self._episodes})
         success = f"success {summary['success_rate']:.0%}, " if "success_rate" in summary else ""
         log.info("Step %d: %sreturn %.3f", trainer.global_step, success, summary["mean_return"])
 

@@ -52,6 +52,72 @@ def fit(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     Job(arguments).fit()
 
 
+def collect(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.epilog = (
+        "Without --run, the planner plays the task of --config. Options of `dtp-rl fit`, such as --objects, apply."
+    )
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--run", metavar="RUN", help="record this trained run instead of the planner")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="default: 100")
+    parser.add_argument("--tries", type=int, default=6, metavar="N", help="pokes that the planner tries (default: 6)")
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="decides the episodes (default: 0)")
+    parser.add_argument("--workers", type=int, metavar="N", help="threads (default: one for each core)")
+    options, others = parser.parse_known_args(arguments)
+    if bool(run := vars(options).pop("run")) == bool(others):
+        parser.error("give either --config NAME, for the planner, or --run RUN")
+    from rl_finetune import collect
+
+    collect(run or others, **vars(options))
+
+
+def pretrain(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    require_extra()
+    from rl_finetune.training import Job
+
+    Job(arguments, pretraining=True).fit()
+
+
+def export(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--out", required=True, metavar="AGENT")
+    options = parser.parse_args(arguments)
+    from rl_finetune import export
+
+    export(**vars(options))
+    print(f"Exported {options.run} to {options.out}")
+
+
+def sweep(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.epilog, parser.allow_abbrev = "Any other option goes to every `dtp-rl fit`, such as --objects.", False
+    parser.add_argument("plan", metavar="NAME|FILE", help="algorithms, denoising-steps, small, or a file like them")
+    parser.add_argument("--out", required=True, metavar="DIR")
+    parser.add_argument("--tasks", nargs="+", metavar="NAME|FILE", help="in place of the plan's")
+    parser.add_argument("--algorithms", nargs="+", metavar="NAME", help="in place of the plan's")
+    parser.add_argument("--seeds", nargs="+", type=int, metavar="S", help="default: 0 1 2")
+    parser.add_argument(
+        "--episodes", type=int, default=100, metavar="N", help="of each final evaluation (default: 100)"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="only estimate the time and the disk")
+    parser.add_argument(
+        "--workers", type=int, metavar="N", help="runs at once (default: one for two cores, or one GPU)"
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster instead")
+    options, overrides = parser.parse_known_args(arguments)
+    require_extra()
+    from rl_finetune.sweep import sweep
+
+    sweep(vars(options).pop("plan"), overrides=overrides, **vars(options))
+
+
+def plot(parser: ArgumentParser, arguments: Sequence[str]) -> None:
+    parser.add_argument("runs", nargs="+", metavar="DIR", help="runs, sweeps, or folders that hold them")
+    parser.add_argument("--out", required=True, metavar="FILE", help="a .png, .svg or .pdf")
+    options = parser.parse_args(arguments)
+    from rl_finetune import plot
+
+    plot(*options.runs, out=options.out)
+
+
 def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", required=True, metavar="RESULTS")
@@ -91,8 +157,13 @@ def _add_object_options(parser: ArgumentParser, default: str) -> None:
 
 COMMANDS: Commands = {
     "demo": (demo, "From nothing to a trained agent and its score, on a CPU."),
+    "collect": (collect, "Record demonstrations, from a planner or from a trained run."),
+    "pretrain": (pretrain, "Train an agent on demonstrations alone."),
     "fit": (fit, "Train an agent, or continue training it."),
     "eval": (evaluate, "Score a run."),
+    "export": (export, "Write a run as an agent for a real robot."),
+    "sweep": (sweep, "Train over tasks, algorithms and seeds."),
+    "plot": (plot, "Draw success curves."),
     "preview": (preview, "Check objects, and draw them as they are simulated."),
 }
 

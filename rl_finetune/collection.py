@@ -16,6 +16,7 @@ from datamodules.order import mix
 from rl_finetune.envs.task import Outcome, Player, Step, Task
 from rl_finetune.networks.agent import Agent
 from rl_finetune.observations import Records
+from rl_finetune.origin import Origin
 from rl_finetune.replay import Replay, Transitions
 from rl_finetune.settings import ExperienceConfig
 
@@ -39,22 +40,38 @@ class _Episode:
 
 
 class Collector:
-    def __init__(self, task: Task, config: ExperienceConfig, seed: int, threads: Executor) -> None:
+    def __init__(
+        self, task: Task, config: ExperienceConfig, seed: int, threads: Executor, origin: Origin | None = None
+    ) -> None:
         self.config, self._task, self._seed, self._threads = config, task, seed, threads
         self.replay = Replay(task.observed.dtype, task.motion_size, config.capacity, task.episode_steps)
         self.steps = self.diverged = 0
+        self.demonstrations = origin.demonstrations if origin else None
+        self._warmup_steps = 0 if self.demonstrations else config.warmup_steps
+        self._random_steps = 0 if origin and origin.run else self._warmup_steps
         self._players = [Player(task) for _ in range(config.environments)]
         self._episodes: list[_Episode] = []
         self._under_way: list[Future[tuple[Step, Records | None]]] = []
 
     def batches(self) -> list[Transitions]:
         """What this round learns from."""
-        config, learned = self.config, self.steps - self.config.warmup_steps
+        config, learned = self.config, self.steps - self._warmup_steps
         if learned < 0:
             return []
         count = int((learned + config.environments) * config.updates_per_step) - int(learned * config.updates_per_step)
-        random = self._random(_SAMPLING)
-        return [self.replay.sample(config.batch_size, random) for _ in range(count)]
+        random = self._sampling()
+        return [self._batch(random) for _ in range(count)]
+
+    def _batch(self, random: np.random.Generator) -> Transitions:
+        size = self.config.batch_size
+        if self.demonstrations is None:
+            return self.replay.sample(size, random)
+        own = min(self.steps, round(size * (1 - self.config.demonstration_share)))
+        shown = self.demonstrations.sample(size - own, random)
+        return Transitions.join([shown, self.replay.sample(own, random)]) if own else shown
+
+    def _sampling(self) -> np.random.Generator:
+        return self._random(_SAMPLING)
 
     @property
     def update_seed(self) -> int:
@@ -111,7 +128,7 @@ class Collector:
     def _explore(self, agent: Agent, temperature: float) -> tuple[np.ndarray, np.ndarray]:
         random, count = self._random(_ACTING), len(self._players)
         uniform = random.integers(self._task.observed.candidates, size=count)
-        if self.steps < self.config.warmup_steps:
+        if self.steps < self._random_steps:
             return uniform, random.uniform(-1, 1, (count, self._task.motion_size)).astype(np.float32)
         observations = np.stack([self.replay.observation(episode.row) for episode in self._episodes])
         motions, values = agent.propose(observations, np.stack([agent.noise(random, explore=True) for _ in uniform]))

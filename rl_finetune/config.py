@@ -26,6 +26,8 @@ class TrainerConfig:
     """The run's folder."""
     max_steps: int = 200_000
     """Environment steps, rounded up to whole rounds. So are all the intervals."""
+    pretraining_steps: int = 20_000
+    """Updates of `dtp-rl pretrain`, for which the intervals count updates too."""
     log_every_n_steps: int = 500
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     precision: Literal["32-true", "bf16-mixed"] | None = None
@@ -35,7 +37,7 @@ class TrainerConfig:
     callbacks: list[Callback] | None = None
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_steps", "log_every_n_steps")
+        require_positive(self, "max_steps", "pretraining_steps", "log_every_n_steps")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +55,9 @@ class EvaluationConfig:
 class FitConfig:
     """`settings` decide the result. The other `options` may change when a run is continued."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(self, arguments: Sequence[str], command: str = "fit") -> None:
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
-        self._parser = _make_parser()
+        self._parser = _make_parser(command)
         self._parsed = self._parser.parse_args(configs_first(arguments, FAMILY))
         self.options = options = self._parser.instantiate(self._parsed)
         self.trainer: TrainerConfig = options.trainer
@@ -68,23 +70,24 @@ class FitConfig:
             learning=options.learning,
         )
 
-    def dump(self, objects: str | None) -> bytes:
-        """As YAML, with the objects' folder given in full."""
+    def dump(self, **folders: str | None) -> bytes:
+        """As YAML, with these folders given in full."""
         parsed = self._parsed.clone()
-        parsed.objects = objects
+        vars(parsed).update(folders)
         return self._parser.dump(parsed, skip_unset=False).encode()
 
 
-def _make_parser() -> ConfigParser:
+def _make_parser(command: str) -> ConfigParser:
     parser = ConfigParser(
-        prog="dtp-rl fit",
-        description="Train an agent, or continue training it.",
+        prog=f"dtp-rl {command}",
         epilog=f"Presets for --config: {', '.join(sorted(presets(FAMILY)))}.",
     )
     parser.add_argument("-c", "--config", action="config", help="A preset's name or a YAML file. Several merge.")
     parser.add_argument("--algorithm", type=str, default="diff-hysac", help=f"One of {', '.join(ALGORITHMS)}.")
     parser.add_argument("--seed_everything", type=int, default=0)
     parser.add_argument("--objects", type=str | None, help="A checkout of HACMan, or a folder of meshes.")
+    parser.add_argument("--init_from", type=str | None, help="A run whose actor and critics to start from.")
+    parser.add_argument("--demonstrations", type=str | None, help="By default, those of --init_from on the same task.")
     groups = {
         "task": TaskConfig,
         "network": NetworkConfig,

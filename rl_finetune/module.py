@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -9,11 +10,15 @@ from jaxtyping import Float
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
+from dtp.model.pretrained import load_exactly
 from rl_finetune.networks.actors import Motions
 from rl_finetune.networks.agent import Agent, Critic, Inputs
 from rl_finetune.replay import Transitions
 from rl_finetune.settings import LearningConfig
 from rl_finetune.stepping import Batch, EagerSteps, GraphedSteps, Metrics, Steps
+
+FINE_TUNING_WARMUP = 200
+"""Updates. A new Adam's first steps are as large as its rate allows, and would undo what was pretrained."""
 
 
 class ActorCritic(LightningModule):
@@ -33,7 +38,7 @@ class ActorCritic(LightningModule):
         self.targets = nn.ModuleDict(copy.deepcopy(followed)).requires_grad_(False)
         self.register_buffer("lr", torch.tensor(config.lr), persistent=False)  # A recorded graph would fix a float.
         self.updates = 0
-        self.mixed_precision = False
+        self.mixed_precision = self.is_fine_tuning = False
         self.steps: Steps = EagerSteps(self.update, agent)
 
     def compile_losses(self, **options: Any) -> None:
@@ -53,14 +58,24 @@ class ActorCritic(LightningModule):
             self.steps = GraphedSteps(self.update, self.agent, self.device)
 
     def training_step(self, batches: list[Transitions]) -> dict[str, Metrics]:
-        if self.config.decay_updates:
-            done = min(1, self.updates / self.config.decay_updates)
-            self.lr.fill_(self.config.lr * (0.05 + 0.95 * math.cos(done * math.pi / 2) ** 2))
+        self.lr.fill_(self._rate())
         metrics: Metrics = {}
         for transitions in batches:
             self.updates += 1
             metrics |= self.steps(transitions, self.updates % self.config.actor_every == 0)
         return {"metrics": metrics}
+
+    def start_from(self, weights: Mapping[str, Tensor], source: str) -> None:
+        load_exactly(self.agent, weights, source)
+        for name, target in self.targets.items():
+            target.load_state_dict(self.agent.get_submodule(name).state_dict())
+
+    def _rate(self) -> float:
+        done = min(1, self.updates / (self.config.decay_updates or math.inf))
+        gentle = self.config.fine_tuning_scale * min(1, (self.updates + 1) / FINE_TUNING_WARMUP)
+        return (
+            self.config.lr * (gentle if self.is_fine_tuning else 1) * (0.05 + 0.95 * math.cos(done * math.pi / 2) ** 2)
+        )
 
     def update(self, batch: Batch, with_actor: bool) -> Metrics:
         """No shape here depends on the data and nothing waits for the device, so it can be one CUDA graph."""
@@ -73,7 +88,7 @@ class ActorCritic(LightningModule):
             return metrics
 
         with self._precision():
-            actor_loss, entropy = self.actor_loss(batch.inputs)
+            actor_loss, entropy = self.actor_step_loss(batch)
         metrics["actor_loss"] = actor_loss.detach()
         if self.soft:
             actor_loss = actor_loss + self.log_alpha * (entropy - self.target_entropy)
@@ -111,9 +126,15 @@ class ActorCritic(LightningModule):
         """Both heads' squared error, at the point that was poked."""
         critic = self.agent.critic
         values = critic(critic.encoder(batch.inputs, learning=True, at=batch.points), batch.motions[:, None])[..., 0]
+        return self._error(values, target)
+
+    def _error(self, values: Float[Tensor, "head batch"], target: Float[Tensor, " batch"]) -> Float[Tensor, ""]:
         errors = (values - target).abs()
         excess = (errors - self.config.huber_error).relu() if self.config.huber_error else 0
         return (errors**2 - excess**2).mean(1).sum()
+
+    def actor_step_loss(self, batch: Batch) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
+        return self.actor_loss(batch.inputs)
 
     def actor_loss(self, inputs: Inputs) -> tuple[Float[Tensor, ""], Float[Tensor, ""]]:
         """Minus the state's value, with gradients through the weights too; and the entropy that alpha steers."""

@@ -46,7 +46,7 @@ def draw_objects(bodies: Sequence[Body], path: Path) -> None:
         axes.set_aspect("equal", "datalim")
         axes.autoscale_view()
         axes.set_axis_off()
-    _save(figure, path)
+    save(figure, path)
 
 
 def draw_episode(agent: "Agent", task: Task, path: Path, seed: int = 0, pokes: int = 4) -> None:
@@ -67,7 +67,7 @@ def draw_episode(agent: "Agent", task: Task, path: Path, seed: int = 0, pokes: i
             cloud, reward, terminated, truncated, _ = env.step({"point": point, "motion": motions[0, point]})
             axes.set_title(f"Poke {number + 1} leaves it {-100 * float(reward):.1f} cm away", fontsize=9)
             over = terminated or truncated
-    _save(figure, path)
+    save(figure, path)
 
 
 def _draw_poke(axes: Axes, points: np.ndarray, flow: np.ndarray, values: np.ndarray, motion: np.ndarray) -> None:
@@ -79,7 +79,7 @@ def _draw_poke(axes: Axes, points: np.ndarray, flow: np.ndarray, values: np.ndar
     axes.tick_params(labelsize=7)
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     if path.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"A picture's name must end in .png, .svg or .pdf, got {path}.")
     with atomic_write(path) as stream:

@@ -1,6 +1,7 @@
 """The replay: a ring of rows that holds each observation once, and is saved by appending."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ class Transitions(NamedTuple):
     terminated: Bool[np.ndarray, " batch"]
     """False at a time-out, which bootstraps."""
     next_observations: Records
+
+    @classmethod
+    def join(cls, parts: Sequence["Transitions"]) -> "Transitions":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 class Replay:

@@ -34,6 +34,7 @@ class Run:
     settings: Settings
     objects: str | None
     """The folder that its objects came from."""
+    demonstrations: str | None
     digests: dict[str, str]
     weights: dict[str, Tensor]
     step: int
@@ -64,7 +65,7 @@ def load_run(location: Location, *, trust: bool = False) -> Run:
     path = locate_on_disk(location, "A run")
     manifest = RL_RUN.open(path, unfinished=True).manifest
     recorded = dict(manifest.settings)
-    digests = recorded.pop("objects", {})
+    digests, _ = recorded.pop("objects", {}), recorded.pop("origin", None)
     settings = Settings.parse(recorded, path / MANIFEST)
     if ":" in settings.task.name and not trust:
         raise InputError(f"The task {settings.task.name} would import a module. If you trust it, pass --trust.")
@@ -75,4 +76,12 @@ def load_run(location: Location, *, trust: bool = False) -> Run:
         key.removeprefix("agent."): value for key, value in checkpoint["state_dict"].items() if key.startswith("agent.")
     }
     objects, step = manifest.details.get("objects"), checkpoint["global_step"]
-    return Run(path=path, settings=settings, objects=objects, digests=digests, weights=weights, step=step)
+    return Run(
+        path=path,
+        settings=settings,
+        objects=objects,
+        demonstrations=manifest.details.get("demonstrations"),
+        digests=digests,
+        weights=weights,
+        step=step,
+    )

@@ -17,7 +17,8 @@ class ExperienceConfig:
     environments: int = 20
     """Each takes one step in a round."""
     warmup_steps: int = 2000
-    """Steps with a uniform point and motion, and no updates."""
+    """Steps with a uniform point and motion, and no updates. A pretrained agent acts in them itself, and with
+    demonstrations there are none."""
     random_contact: float = 0.1
     """The chance of a uniform point afterwards."""
     motion_noise: float = 0.0
@@ -27,14 +28,17 @@ class ExperienceConfig:
     batch_size: int = 64
     capacity: int = 1_000_000
     """Transitions that the replay keeps."""
+    demonstration_share: float = 0.5
+    """Of each batch, if there are demonstrations."""
 
     def __post_init__(self) -> None:
         require_positive(self, "environments", "warmup_steps", "updates_per_step")
         require_at_least(0, motion_noise=self.motion_noise)
         require_at_least(2, batch_size=self.batch_size)
         require_at_least(max(self.batch_size, 4 * self.environments), capacity=self.capacity)
-        if not 0 <= self.random_contact <= 1:
-            raise InputError(f"random_contact must be between 0 and 1, got {self.random_contact}.")
+        for name in ("random_contact", "demonstration_share"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise InputError(f"{name} must be between 0 and 1, got {getattr(self, name)}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,8 @@ class LearningConfig:
     """The rate falls along a cosine to a twentieth over so many critic updates. By default it is constant."""
     huber_error: float | None = None
     """Beyond this error the critic's loss grows linearly, so that it fits small values closely. Not in the paper."""
+    fine_tuning_scale: float = 0.25
+    """The share of the rate that a run with --init_from uses."""
     saturation_penalty: float = 0.0
     """Weighs the square of what is squashed or clipped into a motion, beyond 1. Not in the paper; with a high
     learning rate it keeps an actor from sticking at the bounds, where it has no gradient."""
@@ -71,7 +77,15 @@ class LearningConfig:
 
     def __post_init__(self) -> None:
         require_positive(
-            self, "lr", "decay_updates", "huber_error", "tau", "actor_every", "contact_temperature", "initial_alpha"
+            self,
+            "lr",
+            "fine_tuning_scale",
+            "decay_updates",
+            "huber_error",
+            "tau",
+            "actor_every",
+            "contact_temperature",
+            "initial_alpha",
         )
         require_at_least(0, gamma=self.gamma, smoothing_std=self.smoothing_std, smoothing_clip=self.smoothing_clip)
         require_at_least(0, saturation_penalty=self.saturation_penalty)

@@ -1,4 +1,4 @@
-"""`dtp-rl fit`."""
+"""`dtp-rl fit` and `dtp-rl pretrain`."""
 
 import logging
 import os
@@ -26,6 +26,8 @@ from rl_finetune.collection import Collector
 from rl_finetune.config import FitConfig
 from rl_finetune.machine import choose_device, share_cores
 from rl_finetune.module import ActorCritic
+from rl_finetune.origin import Origin
+from rl_finetune.pretraining import Imitator, Rehearsal
 from rl_finetune.runs import REPLAY, RL_RUN
 
 log = logging.getLogger(__name__)
@@ -36,27 +38,43 @@ def fit(*configs: str | os.PathLike[str], overrides: Mapping[str, object] | None
     return Job(as_arguments(configs, overrides)).fit()
 
 
+def pretrain(*configs: str | os.PathLike[str], overrides: Mapping[str, object] | None = None) -> Path:
+    """`dtp-rl pretrain` from Python. The overrides must name the `demonstrations`."""
+    return Job(as_arguments(configs, overrides), pretraining=True).fit()
+
+
 class Job:
-    def __init__(self, arguments: Sequence[str]) -> None:
-        self._config = config = FitConfig(arguments)
+    def __init__(self, arguments: Sequence[str], *, pretraining: bool = False) -> None:
+        self._config = config = FitConfig(arguments, "pretrain" if pretraining else "fit")
+        self._pretraining, self._length = pretraining, "pretraining_steps" if pretraining else "max_steps"
         if config.trainer.default_root_dir is None:
             raise InputError("Say where the run goes: --trainer.default_root_dir runs/NAME")
         self._run = locate_on_disk(config.trainer.default_root_dir, "A run")
         self._device = choose_device(config.trainer.accelerator)
         self._objects = config.options.objects and str(locate_on_disk(config.options.objects, "The objects"))
         self._task = config.settings.make_task(self._objects)
+        self._origin = Origin.find(config.options.init_from, config.options.demonstrations, config.settings, self._task)
+        if pretraining and self._origin.demonstrations is None:
+            raise InputError("Say what to learn from: --demonstrations DIR, from `dtp-rl collect`.")
 
     def fit(self) -> Path:
         settings, options = self._config.settings, self._config.options
+        origin, kind = (
+            self._origin.identity() | {"pretraining": self._pretraining},
+            Rehearsal if self._pretraining else Collector,
+        )
         with (
-            RL_RUN.claim(self._run, settings.plain() | {"objects": self._task.digests}) as folder,
+            RL_RUN.claim(self._run, settings.plain() | {"objects": self._task.digests, "origin": origin}) as folder,
             share_cores(self._device, options.workers, options.threads) as threads,
-            closing(Collector(self._task, settings.experience, settings.seed, threads)) as collector,
+            closing(kind(self._task, settings.experience, settings.seed, threads, self._origin)) as collector,
         ):
             collected = read_torch_file(self._run / LAST)["collector"] if (self._run / LAST).exists() else None
-            if collected and collected["steps"] >= self._config.trainer.max_steps:
+            if collected and collected["steps"] >= getattr(self._config.trainer, self._length):
                 log.info(
-                    "%s has trained for %d steps. Raise --trainer.max_steps to go on.", self._run, collected["steps"]
+                    "%s has trained for %d steps. Raise --trainer.%s to go on.",
+                    self._run,
+                    collected["steps"],
+                    self._length,
                 )
             else:
                 if collected:
@@ -68,8 +86,12 @@ class Job:
 
     def _train(self, folder: Folder, collector: Collector, threads: Executor) -> None:
         run_id = folder.manifest.details.get("id", uuid.uuid4().hex[:12])
-        folder.update(complete=False, objects=self._objects, id=run_id)
-        write_bytes(self._run / "config.yaml", self._config.dump(self._objects))
+        folders = {"objects": self._objects, "demonstrations": self._origin.location}
+        folder.update(complete=False, id=run_id, **folders)
+        write_bytes(
+            self._run / "config.yaml",
+            self._config.dump(**folders, init_from=str(self._origin.run.path) if self._origin.run else None),
+        )
         learner, options = self._learner(), self._config.options
         callbacks = [
             Collection(collector, learner, self._config.trainer.log_every_n_steps),
@@ -91,7 +113,11 @@ class Job:
     def _learner(self) -> ActorCritic:
         settings, precision = self._config.settings, self._config.trainer.precision
         torch.manual_seed(settings.seed)
-        learner = ActorCritic(settings.make_agent(self._task), settings.learning, self._task.value_range)
+        kind = Imitator if self._pretraining else ActorCritic
+        learner = kind(settings.make_agent(self._task), settings.learning, self._task.value_range)
+        if self._origin.run is not None:
+            learner.start_from(self._origin.run.weights, str(self._origin.run.path))
+            learner.is_fine_tuning = True
         has_bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         learner.mixed_precision = precision == "bf16-mixed" if precision else has_bfloat16
         if self._config.options.compile:
@@ -109,7 +135,7 @@ class Job:
             default_root_dir=self._run,
             accelerator=self._device.type,
             devices=1,
-            max_steps=given.max_steps,
+            max_steps=getattr(given, self._length),
             max_epochs=-1,
             logger=[*run_loggers(self._run, collector.steps), *own],
             callbacks=[*callbacks, *(given.callbacks or [])],

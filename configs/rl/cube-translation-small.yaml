@@ -15,5 +15,5 @@ learning:
   smoothing_std: 0.05
   initial_alpha: 0.002
 evaluation: {every: 1000}
-trainer: {max_steps: 8000}
+trainer: {pretraining_steps: 1500, max_steps: 8000}
 threads: 1

@@ -21,5 +21,5 @@ learning:
   smoothing_std: 0.02
   target_entropy: -6
 evaluation: {every: 2000}
-trainer: {max_steps: 20000}
+trainer: {pretraining_steps: 1500, max_steps: 20000}
 threads: 1

@@ -1,7 +1,6 @@
 """`dtp fit`, `dtp validate` and `dtp prepare`."""
 
 import dataclasses
-import json
 import logging
 import os
 import uuid
@@ -24,7 +23,7 @@ from dtp.model.tokens import MAX_TOKENS, token_ids
 from dtp.policy.folders import LAST, RUN, last_checkpoint
 from dtp.policy.saved import SavedPolicy, read_torch_file
 from dtp.training.checkpoints import Checkpoints
-from dtp.training.config import TrainingConfig
+from dtp.training.config import TrainingConfig, as_arguments
 from dtp.training.loggers import continue_in_wandb, run_loggers
 from dtp.training.module import PolicyModule
 from dtp.training.monitor import TrainingMonitor, ValidationMonitor
@@ -37,10 +36,7 @@ log = logging.getLogger(__name__)
 
 def fit(*configs: str | os.PathLike[str], overrides: Mapping[str, object] | None = None) -> Path:
     """`dtp fit` from Python: `fit("tiny", overrides={"data.root": ..., "trainer.default_root_dir": ...})`."""
-    arguments = [f"--config={config}" for config in configs]
-    for key, value in (overrides or {}).items():
-        arguments.append(f"--{key}={value if isinstance(value, str | os.PathLike) else json.dumps(value)}")
-    return Job("fit", arguments).fit()
+    return Job("fit", as_arguments(configs, overrides)).fit()
 
 
 def _resume_from(run: Path) -> SavedPolicy | None:

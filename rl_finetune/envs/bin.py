@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import InputError
+from rl_finetune.clouds import SUCCESS_DISTANCE, choose
 from rl_finetune.envs.body import Body, Pose, goal_flow
 from rl_finetune.envs.cameras import see_background, see_object
 from rl_finetune.envs.config import TaskConfig
 from rl_finetune.envs.objects import load_objects
 from rl_finetune.envs.poking import Cloud, Poke, PokingEnv
 from rl_finetune.envs.scene import FLOOR_CENTRE
-from rl_finetune.envs.simulator import START_RANGE, Simulator
+from rl_finetune.envs.simulator import METRES_PER_PERIOD, START_RANGE, Simulator
 
-SUCCESS_DISTANCE = 0.03
 VALUE_RANGE = (-20.0, 0.0)
 
 _GOAL_RANGES = {"6d": (0.146, 0.18), "translation": (0.117, 0.144), "upright": (0.117, 0.144)}
@@ -30,6 +30,7 @@ class BinEnv(PokingEnv):
 
     simulator: Simulator
     goal: Pose
+    metres_per_motion = 3 * METRES_PER_PERIOD
 
     def __init__(self, config: TaskConfig | None = None, bodies: Sequence[Body] | None = None) -> None:
         super().__init__(config or TaskConfig())
@@ -55,6 +56,9 @@ class BinEnv(PokingEnv):
         success = not diverged and distance < SUCCESS_DISTANCE
         truncated = diverged or (not success and self._steps >= self.episode_steps)
         return cloud, -distance, success, truncated, {"is_success": success, "reached": reached, "diverged": diverged}
+
+    def _unchanging(self) -> list[object]:
+        return [*super()._unchanging(), self._bodies, self.simulator.body, self.simulator.model]
 
     def _start(self, *, dropped: bool) -> None:
         simulator, random = self.simulator, self.np_random
@@ -82,7 +86,7 @@ class BinEnv(PokingEnv):
         """Finds the points that can be poked next. Returns whether the object is in sight."""
         seen = see_object(self.simulator, self.config.object_points)
         if seen is not None:
-            chosen = self._choose(len(seen[0]), self.config.object_points)
+            chosen = choose(len(seen[0]), self.config.object_points, self.np_random)
             self._points, self.normals = seen[0][chosen], seen[1][chosen]
         return seen is not None
 

@@ -10,9 +10,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.spatial.transform import Rotation
 
+from rl_finetune.clouds import Points
+
 Pose: TypeAlias = Float[np.ndarray, "7"]
 """A position in metres, then a quaternion (w, x, y, z)."""
-Points: TypeAlias = Float[np.ndarray, "point 3"]
 
 BENCHMARK_LENGTH = 0.1
 """The longest side, in metres, of HACMan's objects and the generated ones at size 1."""

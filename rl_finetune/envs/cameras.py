@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 import mujoco
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from rl_finetune.envs.body import Points, rotation_of, transform
+from rl_finetune.clouds import BACKGROUND_VOXEL, OBJECT_VOXEL, Points, mean_by_voxel, thin, voxels
+from rl_finetune.envs.body import rotation_of, transform
 from rl_finetune.envs.scene import HIDDEN_GROUP
 from rl_finetune.envs.simulator import Simulator
+from rl_finetune.real.perception import DepthImage
 
 PIXELS = 256
 CROP = np.array([[0.265, -0.28, -0.035], [0.735, 0.28, 0.272]])
-OBJECT_VOXEL, BACKGROUND_VOXEL = 0.005, 0.02
 FEWEST_OBJECT_PIXELS = 11
 
 _VISIBLE_GROUPS = (np.arange(6) != HIDDEN_GROUP).astype(np.uint8)
@@ -59,6 +60,17 @@ class Camera:
         kept = (geoms >= 0) & ((points >= CROP[0]) & (points <= CROP[1])).all(1)
         return Hits(points[kept], normals[kept], geoms[kept] == simulator.model.geom("object").id)
 
+    def depth_image(self, simulator: Simulator) -> DepthImage:
+        """What a real camera here would give, to try the real-robot procedure on. It is blank outside the crop."""
+        pose, centre = np.eye(4), (PIXELS - 1) / 2
+        pose[:3, :3], pose[:3, 3] = self._rotation * [1, -1, -1], self._position
+        matrix = np.array([[self._focal_pixels, 0, centre], [0, self._focal_pixels, centre], [0, 0, 1]])
+        seen = (self.cast(simulator, PIXELS**2).points - self._position) @ pose[:3, :3] @ matrix.T
+        columns, rows = np.rint(seen[:, :2] / seen[:, 2:]).astype(int).T
+        depth = np.full((PIXELS, PIXELS), np.nan)
+        depth[rows, columns] = seen[:, 2]
+        return DepthImage(depth, matrix, pose)
+
     def _frame(self, points: Points) -> Float[np.ndarray, "corner 2"]:
         local = (points - self._position) @ self._rotation
         pixels = PIXELS / 2 + self._focal_pixels * local[:, :2] / np.maximum(-local[:, 2:], 1e-3)
@@ -90,30 +102,18 @@ def see_object(simulator: Simulator, wanted: int) -> tuple[Points, Points] | Non
     points, normals = hits.points[hits.on_object], hits.normals[hits.on_object]
     if len(points) < FEWEST_OBJECT_PIXELS:
         return None
-    first, voxels = _voxels(points, OBJECT_VOXEL)
+    first, owners = voxels(points, OBJECT_VOXEL)
     # The two sides of a thin wall may cancel. The first hit then decides.
-    normals = _mean_by_voxel(normals, voxels) + 1e-3 * normals[first]
-    return _mean_by_voxel(points, voxels), normals / np.linalg.norm(normals, axis=1, keepdims=True)
+    normals = mean_by_voxel(normals, owners) + 1e-3 * normals[first]
+    return mean_by_voxel(points, owners), normals / np.linalg.norm(normals, axis=1, keepdims=True)
 
 
 def see_background(simulator: Simulator, wanted: int) -> Points:
     hits = _merged(simulator, wanted, None)
     points = hits.points[~hits.on_object]
-    return _mean_by_voxel(points, _voxels(points, BACKGROUND_VOXEL)[1])
+    return thin(points, BACKGROUND_VOXEL)
 
 
 def _merged(simulator: Simulator, wanted: int, at: Points | None) -> Hits:
     views = [camera.cast(simulator, max(200, round(_RAYS_PER_POINT * wanted)), at) for camera in CAMERAS]
     return Hits(*map(np.concatenate, zip(*views, strict=True)))
-
-
-def _voxels(points: Points, side: float) -> tuple[Int[np.ndarray, " voxel"], Int[np.ndarray, " point"]]:
-    """Each voxel's first point, and each point's voxel."""
-    # The grid starts half a voxel out, as Open3D's does, so that a flat face does not straddle two layers.
-    cells = ((points - points.min(0)) / side + 0.5).astype(np.int64)
-    _, first, voxels = np.unique(cells @ [1 << 40, 1 << 20, 1], return_index=True, return_inverse=True)
-    return first, voxels
-
-
-def _mean_by_voxel(values: Points, voxels: Int[np.ndarray, " point"]) -> Points:
-    return np.stack([np.bincount(voxels, column) for column in values.T], 1) / np.bincount(voxels)[:, None]

@@ -1,13 +1,14 @@
 """What the bin and SimpleEnv share: their spaces, their observation and their reward."""
 
-from typing import Any, TypedDict
+import copy
+from typing import Any, Self, TypedDict
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from jaxtyping import Float, Int
 
-from rl_finetune.envs.body import Points
+from rl_finetune.clouds import Points, choose
 from rl_finetune.envs.config import TaskConfig
 
 POKES = 10
@@ -29,6 +30,11 @@ class Poke(TypedDict):
 class PokingEnv(gymnasium.Env[Cloud, Poke]):
     """The action is one of the object's points, and a motion from there. The reward is minus the mean flow length."""
 
+    normals: Points
+    """Outward, at the object's points."""
+    metres_per_motion: float
+    """How far a motion of 1 takes the hand."""
+
     def __init__(self, config: TaskConfig) -> None:
         self.config = config
         self.episode_steps = config.episode_steps or POKES
@@ -38,13 +44,15 @@ class PokingEnv(gymnasium.Env[Cloud, Poke]):
         chosen: Any = spaces.Dict(point=spaces.Discrete(config.object_points), motion=spaces.Box(-1, 1, (3,)))
         self.observation_space, self.action_space = observed, chosen
 
-    def _choose(self, available: int, wanted: int) -> Int[np.ndarray, " wanted"]:
-        """Without replacement. If there are too few, all of them and then repeats."""
-        chosen = self.np_random.choice(available, min(available, wanted), replace=False)
-        return np.concatenate([chosen, self.np_random.integers(available, size=wanted - len(chosen))])
+    def branch(self) -> Self:
+        """A copy that goes its own way from here."""
+        return copy.deepcopy(self, {id(each): each for each in self._unchanging()})
+
+    def _unchanging(self) -> list[object]:
+        return [self.config, self.observation_space, self.action_space]
 
     def _cloud(self, points: Points, flow: Points, background: Points) -> Cloud:
-        background = background[self._choose(len(background), self.config.background_points)]
+        background = background[choose(len(background), self.config.background_points, self.np_random)]
         return Cloud(
             points=np.concatenate([points, background], dtype=np.float32),
             mask=np.repeat(np.int8([1, 0]), [len(points), len(background)]),  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rl_finetune.envs.body import Points
+from rl_finetune.clouds import Points, choose
 from rl_finetune.envs.config import TaskConfig
 from rl_finetune.envs.poking import Cloud, Poke, PokingEnv
 
@@ -32,6 +32,8 @@ _TABLE = _grid(np.arange(-50, 50), np.arange(-50, 50), 0)
 class SimpleEnv(PokingEnv):
     """The goal is the origin. Reaching it does not end the episode, so the cube must also be left there."""
 
+    metres_per_motion = 1.0
+
     def __init__(self, config: TaskConfig | None = None) -> None:
         super().__init__(config or TaskConfig(name="simple"))
 
@@ -51,6 +53,6 @@ class SimpleEnv(PokingEnv):
         return cloud, -distance, False, self._steps >= self.episode_steps, {"is_success": distance < SUCCESS_DISTANCE}
 
     def _observe(self) -> Cloud:
-        chosen = self._choose(len(_CUBE), self.config.object_points)
+        chosen = choose(len(_CUBE), self.config.object_points, self.np_random)
         self.normals = _NORMALS[chosen]
         return self._cloud(_CUBE[chosen] + self._position, np.tile(-self._position, (len(chosen), 1)), _TABLE)

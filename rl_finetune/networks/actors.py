@@ -45,6 +45,9 @@ class MotionHead(nn.Module):
         self.size, self.learned_variance = size, learned_variance
         self._outputs = 2 * size if learned_variance else size
 
+    def imitation_loss(self, features: Features, motions: Vectors) -> Float[Tensor, ""]:
+        raise NotImplementedError
+
 
 class DirectHead(MotionHead):
     """One pass: HACMan's deterministic actor, or HySAC's Gaussian."""
@@ -58,6 +61,9 @@ class DirectHead(MotionHead):
         output = self.mlp(features)
         mean, spread = output[..., : self.size], output[..., self.size :]
         return _final_draw(mean, spread, noise[-1]) if self.learned_variance else Motions(mean.tanh(), mean)
+
+    def imitation_loss(self, features: Features, motions: Vectors) -> Float[Tensor, ""]:
+        return _squashed_error(self.mlp(features)[..., : self.size], motions)
 
 
 class Denoiser(nn.Module):
@@ -107,6 +113,19 @@ class DiffusionHead(MotionHead):
                 sample = mean.add(noise[draw], alpha=step.variance**0.5)
         return _final_draw(clean, spread, noise[-1], log_stds) if self.learned_variance else _clipped(clean)
 
+    def imitation_loss(self, features: Features, motions: Vectors) -> Float[Tensor, ""]:
+        """The denoising loss, at every step. Before a final draw, it is the squashed mean that has to match."""
+        denoise, losses = self.denoiser(features), []
+        for timestep, step in enumerate(self.steps):
+            noise, signal, spread = torch.randn_like(motions), step.signal**0.5, (1 - step.signal) ** 0.5
+            noisy = signal * motions + spread * noise
+            predicted = denoise(noisy, timestep)[..., : self.size]
+            if timestep == 0 and self.learned_variance:
+                losses.append(_squashed_error((noisy - spread * predicted) / signal, motions) * (signal / spread) ** 2)
+            else:
+                losses.append(functional.mse_loss(predicted, noise))
+        return torch.stack(losses).mean()
+
 
 class ConsistencyHead(MotionHead):
     """Multistep consistency sampling (Song et al., 2023): denoise all the way, add less noise, and again."""
@@ -125,9 +144,7 @@ class ConsistencyHead(MotionHead):
         denoise, sample, log_stds = self.denoiser(features), HIGHEST_NOISE * noise[0], []
         for index, time in enumerate(self.times):
             output = denoise(sample, index)
-            skip = DATA_STD**2 / ((time - LOWEST_NOISE) ** 2 + DATA_STD**2)
-            scale = DATA_STD * (time - LOWEST_NOISE) / math.hypot(time, DATA_STD)
-            mean, spread = (skip * sample).add(output[..., : self.size], alpha=scale), output[..., self.size :]
+            mean, spread = self._clean(sample, output, time), output[..., self.size :]
             if index + 1 == len(self.times):
                 break
             if self.learned_variance:
@@ -137,12 +154,32 @@ class ConsistencyHead(MotionHead):
                 sample = mean.add(noise[index + 1], alpha=math.sqrt(self.times[index + 1] ** 2 - LOWEST_NOISE**2))
         return _final_draw(mean, spread, noise[-1], log_stds) if self.learned_variance else _clipped(mean)
 
+    def imitation_loss(self, features: Features, motions: Vectors) -> Float[Tensor, ""]:
+        """From every time, the model must give back the motion that was noised."""
+        denoise, losses = self.denoiser(features), []
+        for index, time in enumerate(self.times):
+            noisy = motions + time * torch.randn_like(motions)
+            mean = self._clean(noisy, denoise(noisy, index), time)
+            is_squashed = self.learned_variance and index + 1 == len(self.times)
+            losses.append(_squashed_error(mean, motions) if is_squashed else functional.mse_loss(mean, motions))
+        return torch.stack(losses).mean()
+
+    def _clean(self, sample: Vectors, output: Tensor, time: float) -> Vectors:
+        skip = DATA_STD**2 / ((time - LOWEST_NOISE) ** 2 + DATA_STD**2)
+        scale = DATA_STD * (time - LOWEST_NOISE) / math.hypot(time, DATA_STD)
+        return (skip * sample).add(output[..., : self.size], alpha=scale)
+
 
 HEADS = {"direct": DirectHead, "diffusion": DiffusionHead, "consistency": ConsistencyHead}
 
 
 def _between(low: float, high: float, logit: Tensor) -> Tensor:
     return low + (high - low) * logit.sigmoid()
+
+
+def _squashed_error(mean: Vectors, motions: Vectors) -> Float[Tensor, ""]:
+    """A tanh never reaches 1, and an actor that was driven there would have no gradient left for RL."""
+    return functional.mse_loss(mean.tanh(), motions.clamp(-0.95, 0.95))
 
 
 def _clipped(mean: Vectors) -> Motions:
