@@ -10,9 +10,9 @@ from tests.inspection.faults import CAUSES, calvin_failures, tabletop_failures
 
 SIZES: dict[str, dict[str, list[float]]] = {
     "tabletop": {"offset": [0.035, 0.05], "early release": [0.015, 0.03], "freeze": [1, 4, 8]},
-    "calvin": {"offset": [0.035, 0.055], "early release": [0.012, 0.025], "freeze": [10, 35]},
+    "calvin": {"offset": [0.033, 0.047], "early release": [0.012, 0.025], "freeze": [10, 35]},
 }
-"""Metres or steps. The rules were written on other sizes, and on episodes below 200."""
+"""Metres or steps. The rules were written on other sizes, and on episodes below 300."""
 
 
 def planted(benchmark: str, episodes: int) -> None:
@@ -20,7 +20,7 @@ def planted(benchmark: str, episodes: int) -> None:
     for fault, expected in CAUSES.items():
         causes = Counter[str]()
         for number, size in enumerate(SIZES[benchmark].get(fault, [0, 0])):
-            first = 200 + 250 * number
+            first = 300 + 250 * number
             if benchmark == "calvin":
                 failures = calvin_failures(fault, size, episodes, first)
             else:

@@ -48,7 +48,7 @@ class Collector:
         self.steps = self.diverged = 0
         self.demonstrations = origin.demonstrations if origin else None
         self._warmup_steps = 0 if self.demonstrations else config.warmup_steps
-        self._random_steps = 0 if origin and origin.run else self._warmup_steps
+        self._random_steps = 0 if origin and origin.digest else self._warmup_steps
         self._players = [Player(task) for _ in range(config.environments)]
         self._episodes: list[_Episode] = []
         self._under_way: list[Future[tuple[Step, Records | None]]] = []

@@ -26,7 +26,7 @@ TARGET = 0.8
 
 
 def read_curves(*locations: Location) -> pd.DataFrame:
-    """A row for each evaluation of each run: `task`, `label`, `run`, `step`, `success_rate` and `episodes`."""
+    """A row for each evaluation of each run: `task`, `label`, `seed`, `run`, `step`, `success_rate` and `episodes`."""
     runs = {}
     for location in locations:
         for file in sorted(locate_on_disk(location, "A run").rglob(MANIFEST)):
@@ -41,10 +41,22 @@ def read_curves(*locations: Location) -> pd.DataFrame:
                 ["step", "success_rate", "episodes"]
             ].dropna()
             peers = [other for other in runs.values() if other["task"] == settings["task"]]
-            parts.append(rows.assign(task=_task_name(settings["task"]), label=_label(settings, peers), run=path))
+            parts.append(
+                rows.assign(
+                    task=_task_name(settings["task"]), label=_label(settings, peers), seed=settings["seed"], run=path
+                )
+            )
     if not parts:
-        raise InputError(f"There is no run with an evaluated success rate in {', '.join(map(str, locations))}.")
-    return pd.concat(parts).astype({"step": int, "episodes": int})
+        raise InputError(
+            f"There is no `dtp-rl fit` with an evaluated success rate in {', '.join(map(str, locations))}."
+        )
+    curves = pd.concat(parts).astype({"step": int, "episodes": int})
+    for _, alike in curves.groupby(["task", "label", "seed"]):
+        if len(same := alike.run.unique()) > 1:
+            raise InputError(f"{same[0]} and {same[1]} would be the same seed of one curve. Plot them apart.")
+    # A curve keeps only the steps that all its seeds have, so that it never passes one run off as several.
+    seeds = curves.groupby(["task", "label"]).run.transform("nunique")
+    return curves[curves.groupby(["task", "label", "step"]).run.transform("nunique") == seeds]
 
 
 def plot(*locations: Location, out: Location) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import logging
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -131,16 +132,21 @@ class Demonstrations(NamedTuple):
     chosen: np.ndarray
     """The transitions that the episodes went on from. The others were only tried."""
     digest: str
+    location: str
+    episodes: int
 
     @classmethod
-    def read(cls, location: Location, task: Task) -> Self:
+    def read(cls, location: Location, task: Task, episodes: int | None = None) -> Self:
+        """The first so many `episodes`: a run goes on with those that it began with, even if more were collected."""
         path = locate_on_disk(location, "Demonstrations")
+        if not path.exists():
+            raise InputError(f"There are no demonstrations at {path}. Say where they are with --demonstrations.")
         theirs, ours = DEMONSTRATIONS.open(path).manifest.settings["task"], dataclasses.asdict(task.config)
         keys = ("name", "object_points", "background_points")
         if changes := [line for key in keys for line in differences(theirs[key], ours[key], f"task.{key}")]:
             raise InputError(f"{path} was collected with other clouds: {'; '.join(changes)}. Use the same --config.")
-        parts, chosen = [], []
-        for own in (each for each in _read(path) if len(each["chosen"])):
+        parts, chosen, episodes = [], [], episodes or len(_files(path))
+        for own in (each for each in itertools.islice(_read(path), episodes) if len(each["chosen"])):
             seen = np.stack(
                 [
                     task.observed.pack({"points": points, "flow": flow})
@@ -156,7 +162,7 @@ class Demonstrations(NamedTuple):
             raise InputError(f"{path} holds no poke: the simulation diverged in every episode.")
         transitions = Transitions.join(parts)
         digest = hashlib.sha256(transitions.motions.tobytes() + transitions.rewards.tobytes()).hexdigest()[:16]
-        return cls(transitions, np.flatnonzero(np.concatenate(chosen)), digest)
+        return cls(transitions, np.flatnonzero(np.concatenate(chosen)), digest, str(path), episodes)
 
     def sample(self, count: int, random: np.random.Generator) -> Transitions:
         """The first half are chosen pokes, and the rest are any that were tried."""

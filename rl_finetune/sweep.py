@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import shlex
 import shutil
 import time
 from collections.abc import Sequence
@@ -94,7 +95,7 @@ def sweep(
             listed = "".join(f"\n  {problem}" for problem in problems)
             raise InputError(f"{len(problems)} of the {len(cells)} runs stopped; the others are finished:{listed}")
         folder.update(complete=True)
-    log.info("Finished. To draw it: dtp-rl plot %s --out curves.png", path)
+    log.info("Finished. To draw it: dtp-rl plot %s --out curves.png", shlex.quote(str(path)))
 
 
 def _cells(plan: Plan, out: Path, overrides: Sequence[str]) -> list[Cell]:

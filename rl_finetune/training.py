@@ -14,8 +14,8 @@ from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from pytorch_lightning import Callback
 
 from datamodules.errors import InputError
-from datamodules.folder import Folder
-from datamodules.storage import locate_on_disk, write_bytes
+from datamodules.folder import Folder, read_manifest
+from datamodules.storage import locate, locate_on_disk, write_bytes
 from dtp.policy.folders import LAST
 from dtp.policy.saved import read_torch_file
 from dtp.training.checkpoints import AtomicCheckpointIO
@@ -53,9 +53,19 @@ class Job:
         self._device = choose_device(config.trainer.accelerator)
         self._objects = config.options.objects and str(locate_on_disk(config.options.objects, "The objects"))
         self._task = config.settings.make_task(self._objects)
-        self._origin = Origin.find(config.options.init_from, config.options.demonstrations, config.settings, self._task)
+        options = config.options
+        self._origin = Origin.find(self._run, options.init_from, options.demonstrations, config.settings, self._task)
         if pretraining and self._origin.demonstrations is None:
             raise InputError("Say what to learn from: --demonstrations DIR, from `dtp-rl collect`.")
+        if (
+            not pretraining
+            and (held := read_manifest(locate(self._run)))
+            and held.settings.get("origin", {}).get("pretraining")
+        ):
+            raise InputError(
+                f"{self._run} is a pretraining. Continue it with `dtp-rl pretrain`, "
+                "or fine-tune it in a new folder with --init_from."
+            )
 
     def fit(self) -> Path:
         settings, options = self._config.settings, self._config.options
@@ -86,12 +96,9 @@ class Job:
 
     def _train(self, folder: Folder, collector: Collector, threads: Executor) -> None:
         run_id = folder.manifest.details.get("id", uuid.uuid4().hex[:12])
-        folders = {"objects": self._objects, "demonstrations": self._origin.location}
-        folder.update(complete=False, id=run_id, **folders)
-        write_bytes(
-            self._run / "config.yaml",
-            self._config.dump(**folders, init_from=str(self._origin.run.path) if self._origin.run else None),
-        )
+        folders, shown = {"objects": self._objects} | self._origin.folders(), self._origin.demonstrations
+        folder.update(complete=False, id=run_id, demonstrated_episodes=shown and shown.episodes, **folders)
+        write_bytes(self._run / "config.yaml", self._config.dump(**folders))
         learner, options = self._learner(), self._config.options
         callbacks = [
             Collection(collector, learner, self._config.trainer.log_every_n_steps),
@@ -117,7 +124,7 @@ class Job:
         learner = kind(settings.make_agent(self._task), settings.learning, self._task.value_range)
         if self._origin.run is not None:
             learner.start_from(self._origin.run.weights, str(self._origin.run.path))
-            learner.is_fine_tuning = True
+        learner.is_fine_tuning = self._origin.digest is not None
         has_bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         learner.mixed_precision = precision == "bf16-mixed" if precision else has_bfloat16
         if self._config.options.compile:

@@ -89,13 +89,22 @@ class _Case:
         self.near = (self.distance < trace.reach) | self.target.touched
         self.grips = self._grips(self.target)
         height = self.target.position[:, 2] - self.target.position[0, 2]
-        self.carries = [(first, last) for first, last in self.grips if not first or height[first:last].max() > LIFTED]
+        self.carries = [
+            (first, last)
+            for first, last in self.grips
+            if not first or (height[first:last].max() > LIFTED and not self._slips_off_an_edge(first, last))
+        ]
         self.has_moved = self.progress.max() > MOVED or self.progress.min() < REVERSED
         self.has_handled_target = bool(self.carries) if trace.must_carry else self.has_moved
 
     def _grips(self, thing: Thing) -> list[tuple[int, int]]:
         # Contacts flicker, so a hold goes on while the thing moves with the closed hand.
         return [(first, last) for first, last in spans(thing.held, gap=2) if not first or last - first > 1]
+
+    def _slips_off_an_edge(self, first: int, last: int) -> bool:
+        """Such a grasp was off from the start, so it is a miss and not a drop."""
+        stayed_closed = last <= self.end and self.trace.actions[first:last, -1].max() <= 0.5
+        return bool(stayed_closed and self.distance[first] > 0.4 * self.trace.reach)
 
     # After the target has been picked up or moved.
 

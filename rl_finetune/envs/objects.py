@@ -58,7 +58,7 @@ def describe_objects(bodies: Sequence[Body]) -> str:
         ]
         for body in bodies
     ]
-    return table(["object", "mm", "grams", "friction", "stable poses"], rows)
+    return table(["object", "mm", "grams", "friction", "stable drops"], rows)
 
 
 def find_stable_poses(body: Body, size: float) -> Float[np.ndarray, "pose 7"]:

@@ -59,6 +59,10 @@ class Bin:
     headroom: float = 0.207
     """Whatever is higher above the floor is ignored. The gripper must wait up there."""
 
+    def __post_init__(self) -> None:
+        if not (min(*self.inside, self.margin, self.headroom) > 0 and max(*self.inside, self.margin) < FURTHEST / 4):
+            raise InputError(f"A Bin's sizes must be above 0, and in metres, not millimetres. Got {self}.")
+
 
 class Scene(NamedTuple):
     points: Points
@@ -70,8 +74,8 @@ class Scene(NamedTuple):
 
 def perceive(images: Sequence[DepthImage], bin: Bin = Bin()) -> Scene:
     """The object is the largest group of points that is in the bin and clear of its floor and walls."""
-    if not images:
-        raise InputError("Give at least one depth image.")
+    if not (isinstance(images, Sequence) and images and all(isinstance(image, DepthImage) for image in images)):
+        raise InputError("Give a list with a DepthImage for each camera.")
     views = [image.points() for image in images]
     points = np.concatenate([own for own, _ in views])
     cameras = np.repeat([place for _, place in views], [len(own) for own, _ in views], axis=0)
@@ -91,6 +95,12 @@ def perceive(images: Sequence[DepthImage], bin: Bin = Bin()) -> Scene:
     if not len(own) or kept.sum() < FEWEST_POINTS or inside.sum() == cropped.sum():
         raise InputError(
             "The object's cloud is empty: nothing stands clear of the bin's floor and walls, or no floor is seen."
+        )
+    is_flat = np.quantile(centres[kept, 2], 0.9) < bin.floor_centre[2] + bin.margin + OBJECT_VOXEL
+    if is_flat or (np.ptp(centres[kept, :2], axis=0) > 0.7 * np.array(bin.inside)).all():
+        raise InputError(
+            "What stands clear of the floor is flat or fills the bin, so it is the floor itself or noise. "
+            "Check the Bin's floor_centre and margin, and that the object is there."
         )
     towards = mean_by_voxel(cameras[own] - points[own], owners)
     return Scene(centres[kept], towards[kept], thin(points[cropped & ~inside], BACKGROUND_VOXEL))

@@ -75,6 +75,8 @@ class PokingPolicy:
         return perceive(images, self.bin).points
 
     def act(self, images: Sequence[DepthImage], goal: ArrayLike) -> Decision:
+        if isinstance(goal, Sequence) and any(isinstance(each, DepthImage) for each in goal):
+            raise InputError("The goal is a cloud. Make one from depth images with `object_cloud`.")
         scene, random = perceive(images, self.bin), self._random
         flow, _, fitness = estimate_goal_flow(scene.points, goal)
         chosen = choose(len(scene.points), self.spec.object_points, random)
@@ -103,8 +105,8 @@ def export(run: Location, out: Location) -> None:
 
     trained = load_run(run)
     settings, task = trained.settings, trained.settings.task
-    if not task.has_clouds:
-        raise InputError(f"Only an agent that acts on clouds can be exported, and {run} was trained on {task.name}.")
+    if task.name != "bin":
+        raise InputError(f"Only an agent of the bin task can drive a robot, and {run} was trained on {task.name}.")
     points = {"object_points": task.object_points, "background_points": task.background_points}
     spec = AgentSpec(
         algorithm=settings.algorithm,

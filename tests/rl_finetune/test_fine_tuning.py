@@ -106,7 +106,7 @@ def test_pretraining_steps_no_environment_and_continues_bit_for_bit(demonstratio
 
     torch.testing.assert_close(weights(tmp_path), weights(pretrained), rtol=0, atol=0)
     assert not list(pretrained.glob("replay/*"))
-    with pytest.raises(InputError, match=r"origin\.pretraining: was true"):
+    with pytest.raises(InputError, match="is a pretraining"):
         fit(tmp_path, demonstrations=demonstrations)
 
 
@@ -118,11 +118,30 @@ def test_fine_tuning_starts_at_the_pretrained_score_and_takes_its_demonstrations
     assert 8 in logged(tmp_path, "train/critic_loss")
 
 
+def test_fine_tuning_continues_after_its_origin_has_gone_and_its_demonstrations_have_grown(
+    demonstrations, pretrained, tmp_path
+):
+    origin, shown = (
+        shutil.copytree(pretrained, tmp_path / "origin"),
+        shutil.copytree(demonstrations, tmp_path / "shown"),
+    )
+    for name, steps in [("whole", 16), ("stopped", 8)]:
+        fit(tmp_path / name, init_from=origin, demonstrations=shown, trainer__max_steps=steps)
+    shutil.rmtree(origin)
+    rl_finetune.collect(["--config=simple"], shown, episodes=4, workers=1)
+
+    rl_finetune.fit(tmp_path / "stopped" / "config.yaml", overrides={"trainer.max_steps": 16})
+
+    torch.testing.assert_close(weights(tmp_path / "stopped"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    with pytest.raises(InputError, match="the same seed of one curve"):
+        read_curves(tmp_path)
+
+
 def test_half_of_each_batch_is_demonstrations(demonstrations):
     settings = FitConfig(["--config=simple"]).settings
     task, shown = settings.make_task(), read(demonstrations)
     with ThreadPoolExecutor(1) as threads:
-        collector = Collector(task, settings.experience, 0, threads, Origin(None, shown, None))
+        collector = Collector(task, settings.experience, 0, threads, Origin(demonstrations=shown))
         for _ in range(2):
             collector.send(settings.make_agent(task), 0.1)
             collector.receive()

@@ -75,7 +75,9 @@ def scene(cube):
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported")
-    export(fit(folder / "run", trainer__max_steps=20), folder / "agent")
+    export(
+        fit(folder / "run", "cube-translation-small", evaluation__episodes=0, trainer__max_steps=20), folder / "agent"
+    )
     return folder
 
 
@@ -98,6 +100,10 @@ def test_bad_depth_is_refused_by_name(scene):
     ]:
         with pytest.raises(InputError, match=message):
             perceive([dataclasses.replace(each, depth=change(each.depth)) for each in images])
+    with pytest.raises(InputError, match="the floor itself"):
+        perceive(images, Bin(floor_centre=(0.5, 0, 0.05)))
+    with pytest.raises(InputError, match="not millimetres"):
+        Bin(inside=(450, 540))
     with pytest.raises(InputError, match="object's cloud is empty"):
         perceive(images, Bin(floor_centre=(0.64, 0.15, 0.065), inside=(0.1, 0.1), margin=0.012))
 
