@@ -21,7 +21,7 @@ class _Lines:
 
 def progress(items: Iterable[object] | None, title: str, total: int, *, unit: str, done: int = 0) -> Any:
     """A bar with a time estimate. In a log file it is a line every half minute."""
-    logged = {"file": _Lines(), "mininterval": 30, "maxinterval": 60, "delay": 30, "ascii": True}
+    logged = {"file": _Lines(), "mininterval": 30, "maxinterval": 60, "delay": 30, "ascii": True, "position": 0}
     style: dict[str, Any] = {} if sys.stderr.isatty() else logged
     return tqdm(items, title, total, leave=False, unit=unit, initial=done, **style)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtp.evaluation.trace import Thing, Trace
+from dtp.evaluation.trace import Trace
 
 
 class Cause(enum.StrEnum):
@@ -84,10 +84,11 @@ class _Case:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.name, self.target = trace, trace.target, trace.things[trace.target]
         self.end, self.progress = len(trace.actions), trace.progress
-        self.ending = self.end - max(1, round(ENDING * self.end))
+        self.ending = max(1, self.end - max(1, round(ENDING * self.end)))
         self.distance = np.linalg.norm(trace.hand - self.target.position, axis=1)
         self.near = (self.distance < trace.reach) | self.target.touched
-        self.grips = self._grips(self.target)
+        # Contacts flicker, so a short gap does not end a grip, and a single state does not make one.
+        self.grips = [(first, last) for first, last in spans(self.target.held, gap=2) if not first or last - first > 1]
         height = self.target.position[:, 2] - self.target.position[0, 2]
         self.carries = [
             (first, last)
@@ -96,10 +97,6 @@ class _Case:
         ]
         self.has_moved = self.progress.max() > MOVED or self.progress.min() < REVERSED
         self.has_handled_target = bool(self.carries) if trace.must_carry else self.has_moved
-
-    def _grips(self, thing: Thing) -> list[tuple[int, int]]:
-        # Contacts flicker, so a hold goes on while the thing moves with the closed hand.
-        return [(first, last) for first, last in spans(thing.held, gap=2) if not first or last - first > 1]
 
     def _slips_off_an_edge(self, first: int, last: int) -> bool:
         """Such a grasp was off from the start, so it is a miss and not a drop."""
@@ -201,7 +198,7 @@ class _Case:
 
     def blocked(self) -> Finding | None:
         pressing = self.target.touched[1:] & ~self.target.held[1:] & (self._effort > 0.002)
-        if pressing[self.ending :].mean() < 0.5:
+        if pressing[self.ending - 1 :].mean() < 0.5:
             return None
         step = spans(pressing, gap=2)[-1][0]
         evidence = f"The fingers pressed on {self.name}, {_cm(self.distance[step])} from its middle, without moving it."

@@ -98,6 +98,27 @@ def test_a_tipped_block_has_not_been_turned():
     assert diagnose(trace) == (Cause.WRONG_WAY, 4, "It tipped the blue block over, so no turn can count.")
 
 
+def test_any_trace_gets_a_verdict_within_its_steps():
+    random = np.random.default_rng(0)
+    for _ in range(400):
+        states = int(random.choice([2, 3, 12, 40]))
+
+        def walk(*shape, scale=0.02, states=states):
+            return random.normal(0, scale * random.random(), (states, *shape)).cumsum(0)
+
+        things = {
+            name: Thing(position=walk(3), touched=walk() > 0, held=walk() > 0, grip_yaw=walk())
+            for name in ("it", "that")
+        }
+        task = {"must_carry": random.random() < 0.5, "destination": random.choice([None, "there"])}
+        trace = replace(
+            reaching(walk(3)), things=things, progress=walk(scale=0.3), actions=walk(4, scale=1)[1:] + 0.5, **task
+        )
+
+        assert 0 <= diagnose(trace).step < states
+        assert all(0 < grasp.step < states for grasp in grasps(trace, Tabletop.camera))
+
+
 def test_a_grasps_error_is_split_along_the_line_of_sight():
     camera = Camera(position=(0, -3, 4), looks_at=(0, 0, 0), up=(0, 0, 1), fov_degrees=40)
 
