@@ -57,7 +57,8 @@ def speed(source: str, official: Child, execute: int, their_chains: int, our_cha
     seconds, steps = official.call("time", functools.partial(Model, source, execute), range(their_chains))
     rates = {"CALVIN's loop, after its start-up": steps / seconds}
     policy = dtp.Policy.load(source, execute=execute)
-    for name, workers, batch_size in [("one worker", 1, 1), ("two workers", 2, 1), ("two workers, batches of 2", 2, 2)]:
+    ways = [("one worker", 1, 1), ("two workers", 2, 1), ("two workers, batches of 2", 2, 2)]
+    for name, workers, batch_size in ways if execute == 1 else ways[:2]:  # The policy weighs most at 1.
         with tempfile.TemporaryDirectory() as out:
             start = time.perf_counter()
             chains = our_chains * workers // 2

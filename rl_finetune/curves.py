@@ -67,7 +67,7 @@ def plot(*locations: Location, out: Location) -> None:
         sorted(curves.label.unique(), key=lambda label: (list(ALGORITHMS).index(label.split(",")[0]), label)),
     )
     columns = min(len(tasks), 4)
-    figure = Figure(figsize=(5 * columns, 3.6 * -(-len(tasks) // columns)), layout="constrained")
+    figure = Figure(figsize=(5 * columns, 4.2 * -(-len(tasks) // columns)), layout="constrained")
     for number, task in enumerate(tasks, 1):
         axes = figure.add_subplot(
             -(-len(tasks) // columns),
@@ -105,7 +105,7 @@ def plot(*locations: Location, out: Location) -> None:
                     _splits(own.run.unique()),
                 ]
             )
-        axes.legend(fontsize=7)
+        axes.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=2, frameon=False)
         axes.grid(alpha=0.3)
     save(figure, locate_on_disk(out, "A plot"))
     log.info(

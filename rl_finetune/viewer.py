@@ -56,7 +56,7 @@ def view_episode(run: Location, episode: int = 0, *, samples: int = 24) -> Any:
         is_over = terminated or truncated
     low, high = np.nanmin(np.concatenate(shown), 0) - 0.01, np.nanmax(np.concatenate(shown), 0) + 0.01
     scene: dict[str, Any] = {f"{axis}axis": {"range": ends} for axis, *ends in zip("xyz", low, high, strict=True)}
-    scene["aspectratio"] = dict(zip("xyz", 1.6 * (high - low) / (high - low).max(), strict=True))
+    scene["aspectratio"] = dict(zip("xyz", 1.2 * (high - low) / (high - low).max(), strict=True))
     steps = [
         {"label": frame.name, "method": "animate", "args": [[frame.name], {"mode": "immediate"}]} for frame in frames
     ]
