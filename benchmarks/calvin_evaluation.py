@@ -9,6 +9,7 @@ import tempfile
 import time
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 import dtp
@@ -54,7 +55,7 @@ def agreement(results: Results, official: Child, chains: int) -> None:
 
 
 def speed(source: str, official: Child, execute: int, their_chains: int, our_chains: int) -> None:
-    seconds, steps = official.call("time", functools.partial(Model, source, execute), range(their_chains))
+    seconds, steps = official.call("time", cloudpickle.dumps(lambda: Model(source, execute)), range(their_chains))
     rates = {"CALVIN's loop, after its start-up": steps / seconds}
     policy = dtp.Policy.load(source, execute=execute)
     ways = [("one worker", 1, 1), ("two workers", 2, 1), ("two workers, batches of 2", 2, 2)]
@@ -77,8 +78,8 @@ def main() -> None:
     if options.what == "agreement":
         agreement(results, official, min(50, len(results.episodes)))
     else:
-        speed(results.details["source"], official, 10, 1, 12)
-        speed(results.details["source"], official, 1, 1, 4)
+        speed(results.details["source"], official, 10, 1, 8)
+        speed(results.details["source"], official, 1, 1, 2)
 
 
 if __name__ == "__main__":

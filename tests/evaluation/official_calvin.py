@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import pickle
 import sys
 import time
 
@@ -53,7 +54,7 @@ class OfficialLoop:
 
     def time(self, make_model, chains):
         """The seconds and the steps of CALVIN's loop, which renders both cameras at every step."""
-        model = make_model()
+        model = pickle.loads(make_model)()
         with self.environment(egl=True) as env:
             env.get_obs()
             start = time.perf_counter()
