@@ -16,10 +16,25 @@ class ActionSpace(Record):
     """One for each column. A name that ends in `gripper` is an opening from 0 (closed) to 1, and is not rescaled."""
     units: str = "metres and radians"
     frame: str = "base"
+    absolute: bool | None = IF_SET
+    """Whether actions are targets, such as joint positions, rather than changes. Grippers then keep their own units."""
+    own_gripper_units: bool | None = IF_SET
+    """Whether, among changes, a column with `gripper` in its name is a target in the robot's units, such as degrees."""
+
+    @property
+    def targets(self) -> list[bool]:
+        """The columns that are positions in the robot's units. A policy must be able to reach their whole range."""
+        return [bool(self.absolute or (self.own_gripper_units and "gripper" in name.lower())) for name in self.names]
 
     @property
     def grippers(self) -> list[bool]:
-        return [name.endswith("gripper") for name in self.names]
+        """The columns that are openings from 0 to 1."""
+        return [name.endswith("gripper") and not target for name, target in zip(self.names, self.targets, strict=True)]
+
+    @property
+    def held(self) -> list[bool]:
+        """The columns that keep their last value past an episode's end. The others are motions, and stop."""
+        return [target or gripper for target, gripper in zip(self.targets, self.grippers, strict=True)]
 
 
 class Conventions(Record):

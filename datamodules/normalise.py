@@ -64,6 +64,11 @@ class Embodiment(Record):
 
     def action_normaliser(self, *, clip: bool = True) -> Normaliser:
         statistics, limits = self.action_statistics, self.conventions.action_limits
+        if any(targets := self.conventions.action.targets):
+            # Clipped at its percentiles, a joint could never be sent to the ends of its demonstrated range.
+            low = np.where(targets, statistics.min, statistics.q01)
+            high = np.where(targets, statistics.max, statistics.q99)
+            statistics = statistics.model_copy(update={"q01": tuple(low), "q99": tuple(high)})
         if limits is not None:
             statistics = statistics.model_copy(update={"q01": tuple(-limit for limit in limits), "q99": limits})
         return Normaliser.fit(statistics, 1.0 if clip else np.inf, self.conventions.action.grippers)
