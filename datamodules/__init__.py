@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from datamodules.errors import InputError
     from datamodules.recipes.table import load_recipe
     from datamodules.shards.reader import read_episodes
+    from datamodules.sources.arrays import write_episodes
 
-__all__ = ["Episode", "InputError", "ShardDataModule", "convert", "load_recipe", "read_episodes"]
+__all__ = ["Episode", "InputError", "ShardDataModule", "convert", "load_recipe", "read_episodes", "write_episodes"]
 
 # Imported on first use, so that a worker or a policy does not pay for Lightning or TFDS.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "convert": "conversion",
     "load_recipe": "recipes.table",
     "read_episodes": "shards.reader",
+    "write_episodes": "sources.arrays",
 }
 
 

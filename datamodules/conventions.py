@@ -2,13 +2,17 @@
 
 from typing import Annotated, Literal, TypeAlias
 
+import numpy as np
 from pydantic import Field, PositiveFloat, StringConstraints
 
+from datamodules.errors import InputError
 from datamodules.record import IF_SET, Record
 
 Resize: TypeAlias = Literal["pad", "stretch"]
 Role: TypeAlias = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
 ViewWeights: TypeAlias = Annotated[tuple[PositiveFloat, ...], Field(min_length=1)]
+
+GRIPPER_SLACK = 0.05
 
 
 class ActionSpace(Record):
@@ -35,6 +39,15 @@ class ActionSpace(Record):
     def held(self) -> list[bool]:
         """The columns that keep their last value past an episode's end. The others are motions, and stop."""
         return [target or gripper for target, gripper in zip(self.targets, self.grippers, strict=True)]
+
+    def check_grippers(self, actions: np.ndarray, source: str) -> None:
+        for name, is_gripper, values in zip(self.names, self.grippers, actions.T, strict=True):
+            if is_gripper and (values.min() < -GRIPPER_SLACK or values.max() > 1 + GRIPPER_SLACK):
+                raise InputError(
+                    f"{source} gives `{name}` values from {values.min():.3g} to {values.max():.3g}, and a gripper must "
+                    "run from 0 (closed) to 1. Apply `clip` or `invert` to it, or add `own_gripper_units: true` to "
+                    "`action_space`, so that it is normalised like the rest."
+                )
 
 
 class Conventions(Record):

@@ -7,7 +7,7 @@ from typing import Any
 
 from upath import UPath
 
-from datamodules.errors import InputError, suggest
+from datamodules.errors import InputError, import_extra, suggest
 from datamodules.executor import Executor
 from datamodules.folder import read_manifest
 from datamodules.preview import preview
@@ -18,6 +18,7 @@ from datamodules.shards.reader import Shards, finished_shards
 from datamodules.sources.calvin.actions import ActionFrame
 from datamodules.sources.calvin.archive import find_archive, is_zip
 from datamodules.sources.calvin.conversion import URLS, convert_calvin
+from datamodules.sources.lerobot.files import find_lerobot
 from datamodules.sources.rlds import INFO, RecordFile, RldsDataset, RldsReader, conventions_for, open_rlds
 from datamodules.storage import Location, is_local, locate
 from datamodules.text import byte_count
@@ -40,7 +41,7 @@ def convert(
     ray: str | None = None,
     task: tuple[int, int] | None = None,
 ) -> Shards | None:
-    """Converts an RLDS dataset or a CALVIN archive. Returns None if other tasks of an array have yet to finish."""
+    """Converts an RLDS, LeRobot or CALVIN dataset. Returns None if other tasks of an array have yet to finish."""
     common: dict[str, Any] = {"cameras": cameras, "image_size": image_size, "drop_faulty": drop_faulty, "task": task}
     executor = Executor(workers=workers, ray=ray)
     path, named = _find(source)
@@ -53,6 +54,14 @@ def convert(
             "use_validation": use_validation,
         }
         shards = convert_calvin(archive, out, executor=executor, **options, **common)
+    elif named is None and (folder := find_lerobot(path)):
+        if depth or action_frame or use_validation:
+            raise InputError(f"--depth, --action-frame and --use-validation are for CALVIN, and {source} is LeRobot.")
+        import_extra("pyarrow", "lerobot")
+        from datamodules.sources.lerobot.conversion import convert_lerobot
+
+        chosen = recipe if recipe is None or isinstance(recipe, Recipe) else load_recipe(recipe)
+        shards = convert_lerobot(folder, out, chosen, executor=executor, **common)
     else:
         dataset = open_rlds(path)
         if depth or action_frame or use_validation:
@@ -132,6 +141,8 @@ def _choose_recipe(given: Recipe | Location | None, dataset: RldsDataset) -> Rec
     if given is None:
         return adapt_to_copy(recognise(dataset.schema, dataset.name), dataset.schema)
     recipe = given if isinstance(given, Recipe) else load_recipe(given)
+    if recipe.default_instruction is not None:
+        raise InputError(f"Recipe {recipe.name} has a `default_instruction`, which only LeRobot datasets take.")
     if lacking := misfits(recipe, dataset.schema):
         fields = "".join(f"\n  {key}: {field}" for key, field in sorted(dataset.schema.items()))
         raise InputError(f"Recipe {recipe.name} reads {', '.join(lacking)}, but the dataset has:{fields}")

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 from datamodules.conventions import ActionSpace, Resize, Role
 from datamodules.errors import InputError, unknown
 from datamodules.recipes.transforms import SPANNING, STEPWISE, WIDTHS
-from datamodules.record import Record
+from datamodules.record import IF_SET, Record
 
 Steps: TypeAlias = Mapping[str, ArrayLike]
 """An episode's raw arrays, keyed by their path under `steps/`."""
@@ -109,6 +109,8 @@ class Recipe(Record):
     resize: Resize = "pad"
     colour_order: Literal["rgb", "bgr"] = "rgb"
     instruction: str
+    default_instruction: str | None = IF_SET
+    """For the steps of a LeRobot dataset that have none."""
     action: Annotated[tuple[Term, ...], Field(min_length=1)]
     action_space: ActionSpace = ActionSpace()
     state: tuple[Term, ...] = ()

@@ -53,22 +53,18 @@ class ShardJob(Generic[Part]):
 
     def write(self, work: tuple[str, str, Part]) -> str | None:
         """Returns what was wrong with the part, so that one bad file does not stop the others."""
-        from datamodules.shards.writer import write_shard  # Imports torch, which only the workers need.
-
         folder, shard, part = work
-
-        @outlast_outages
-        def attempt() -> None:
-            options: dict[str, Any] = {
-                name: getattr(self, name) for name in ("image_size", "jpeg_quality", "drop_faulty")
-            }
-            write_shard(locate(folder), shard, self.read(part), self.conventions, **options)
-
         try:
-            attempt()
+            outlast_outages(self.write_once)(locate(folder), shard, part)
         except InputError as error:
             return str(error)
         return None
+
+    def write_once(self, folder: UPath, shard: str, part: Part) -> None:
+        from datamodules.shards.writer import write_shard  # Imports torch, which only the workers need.
+
+        options: dict[str, Any] = {name: getattr(self, name) for name in ("image_size", "jpeg_quality", "drop_faulty")}
+        write_shard(folder, shard, self.read(part), self.conventions, **options)
 
 
 def share_of(parts: list[Part], task: tuple[int, int] | None) -> list[Part]:

@@ -1,10 +1,9 @@
 """From a source's frames to the JPEGs that shards store. Nearly all of a conversion's time is spent here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import simplejpeg
-import torch
 
 from datamodules import images
 from datamodules.conventions import Resize
@@ -20,17 +19,40 @@ class UnusableFrame(ValueError):
         self.step = step
 
 
+class StoredImages(EncodedImages):
+    """JPEGs that a source has just made at the stored size, so as never to hold an episode at full size."""
+
+
 def stored_frames(
     source: Mapping[str, images.Frames], view: str, image_size: int, resize: Resize, quality: int
 ) -> list[bytes]:
+    if isinstance(source, StoredImages):
+        return list(source.encoded[view])
+    if isinstance(source, EncodedImages):
+        return shrink_and_encode(source.encoded[view], image_size, resize, quality, bgr=source.bgr)
+    return shrink_and_encode(source[view], image_size, resize, quality)
+
+
+def shrink_and_encode(
+    frames: Iterable[bytes | np.ndarray], image_size: int, resize: Resize, quality: int, *, bgr: bool = False
+) -> list[bytes]:
     """JPEGs that already fit are checked, and kept as they are."""
-    frames: Sequence[bytes] | np.ndarray = source.encoded[view] if isinstance(source, EncodedImages) else source[view]
-    bgr = isinstance(source, EncodedImages) and source.bgr
-    stored, waiting, step = [], [], 0
-    try:
-        size = _size(frames[0])
-        shape = images.stored_shape(*size, image_size, resize)
-        for step, frame in enumerate(frames):
+    stored: list[bytes] = []
+    waiting: list[np.ndarray] = []
+
+    def flush() -> None:
+        import torch  # Late, so that planning a conversion does not import it.
+
+        shrunk = images.rescale(torch.from_numpy(np.stack(waiting)), shape).numpy()
+        stored.extend(images.encode(each, bgr=bgr, quality=quality) for each in shrunk)
+        waiting.clear()
+
+    for step, given in enumerate(frames):
+        try:
+            frame = given if isinstance(given, bytes) else np.asarray(given)
+            if step == 0:
+                size = _size(frame)
+                shape = images.stored_shape(*size, image_size, resize)
             pixels = _pixels(frame, size, shape)
             if shape != size:
                 waiting.append(pixels)
@@ -38,10 +60,13 @@ def stored_frames(
                 stored.append(frame)
             else:
                 stored.append(images.encode(pixels, bgr=bgr, quality=quality))
-            if waiting and (len(waiting) == AT_ONCE or step == len(frames) - 1):
-                shrunk = images.rescale(torch.from_numpy(np.stack(waiting)), shape).numpy()
-                stored += [images.encode(each, bgr=bgr, quality=quality) for each in shrunk]
-                waiting = []
+            if len(waiting) == AT_ONCE:
+                flush()
+        except ValueError as error:
+            raise UnusableFrame(step, error) from None
+    try:
+        if waiting:
+            flush()
     except ValueError as error:
         raise UnusableFrame(step, error) from None
     return stored
@@ -50,6 +75,8 @@ def stored_frames(
 def _size(frame: bytes | np.ndarray) -> tuple[int, int]:
     if isinstance(frame, bytes):
         return tuple(simplejpeg.decode_jpeg_header(frame) if images.is_jpeg(frame) else images.decode(frame).shape)[:2]
+    if frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
+        raise ValueError(f"expected uint8 (height, width, 3), got {frame.dtype} {frame.shape}")
     return frame.shape[:2]
 
 

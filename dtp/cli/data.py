@@ -24,7 +24,7 @@ def _names(text: str) -> list[str]:
 
 
 def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.add_argument("source", help="a folder, a zip, a URL, or the name of a public dataset")
+    parser.add_argument("source", help="an RLDS, LeRobot or CALVIN folder, zip or URL, or a public dataset's name")
     parser.add_argument("--out", required=True, metavar="SHARDS", help="a folder or an object-storage URL")
     parser.add_argument("--recipe", metavar="NAME|FILE", help="default: recognised from the schema")
     parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to keep (default: all)")
