@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int, UInt8
 from torch import Tensor
 
 from datamodules.conventions import Resize
-from datamodules.images import make_square
+from datamodules.images import decode_depth, make_square, square_depth
 
 
 @dataclass(frozen=True)
@@ -23,34 +23,41 @@ class Jpegs:
     resizes: list[Resize]
     """For each clip."""
     image_size: int
+    clips: list[int]
+    """The clips that have this camera. The others' frames are left black."""
 
     @classmethod
     def join(cls, clips: Sequence[Sequence[bytes]], resizes: list[Resize], image_size: int) -> Self:
         frames = [frame for clip in clips for frame in clip]
         data = torch.frombuffer(bytearray().join(frames), dtype=torch.uint8)
-        return cls(data, [len(frame) for frame in frames], resizes, image_size)
+        having = [index for index, clip in enumerate(clips) if clip]
+        return cls(data, [len(frame) for frame in frames], resizes, image_size, having)
 
     def decode(self, device: torch.device) -> UInt8[Tensor, "clip frame size size 3"]:
         """All frames in one call, which on a GPU is nvJPEG's; then one resize for each shape among them."""
         from torchvision.io import ImageReadMode, decode_jpeg
 
         frames = decode_jpeg(list(self.data.split(self.sizes)), ImageReadMode.RGB, device)
-        per_clip, size = len(frames) // len(self.resizes), self.image_size
-        groups: dict[tuple[torch.Size, Resize], list[int]] = {}
+        per_clip, size = len(frames) // len(self.clips), self.image_size
+        groups: dict[tuple[torch.Size, Resize], dict[int, Tensor]] = {}
         for index, frame in enumerate(frames):
-            groups.setdefault((frame.shape, self.resizes[index // per_clip]), []).append(index)
-        squares = torch.empty(len(frames), size, size, 3, dtype=torch.uint8, device=device)
+            clip = self.clips[index // per_clip]
+            groups.setdefault((frame.shape, self.resizes[clip]), {})[clip * per_clip + index % per_clip] = frame
+        squares = torch.zeros(len(self.resizes) * per_clip, size, size, 3, dtype=torch.uint8, device=device)
         for (_, resize), members in groups.items():
-            stacked = torch.stack([frames[index] for index in members]).permute(0, 2, 3, 1)
-            squares[torch.tensor(members).to(device, non_blocking=True)] = make_square(stacked, size, resize)
+            stacked = torch.stack(list(members.values())).permute(0, 2, 3, 1)
+            squares[torch.tensor(list(members)).to(device, non_blocking=True)] = make_square(stacked, size, resize)
         return squares.unflatten(0, (-1, per_clip))
 
 
 def decode_on_cpu(
-    clips: Sequence[Sequence[bytes]], resizes: list[Resize], size: int
+    clips: Sequence[Sequence[bytes]], resizes: list[Resize], size: int, per_clip: int
 ) -> UInt8[Tensor, "clip frame size size 3"]:
-    squares = np.empty((len(clips), len(clips[0]), size, size, 3), np.uint8)
+    squares = np.empty((len(clips), per_clip, size, size, 3), np.uint8)
     for frames, resize, square in zip(clips, resizes, squares, strict=True):
+        if not frames:
+            square[:] = 0
+            continue
         height, width = simplejpeg.decode_jpeg_header(frames[0])[:2]
         in_place = width == size and (height == size or (height < size and resize == "pad"))
         if in_place:
@@ -67,6 +74,16 @@ def decode_on_cpu(
     return torch.from_numpy(squares)
 
 
+def decode_depths(
+    clips: Sequence[Sequence[bytes]], resizes: list[Resize], size: int, per_clip: int
+) -> Float[Tensor, "clip frame size size"]:
+    squares = np.zeros((len(clips), per_clip, size, size), np.float32)
+    for frames, resize, square in zip(clips, resizes, squares, strict=True):
+        for index, data in enumerate(frames):
+            square[index] = square_depth(decode_depth(data), size, resize)
+    return torch.from_numpy(squares)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """Window w of a clip sees frames w to w + `Window.frames`, so neighbouring windows share their frames."""
@@ -75,6 +92,10 @@ class Batch:
     jpegs: dict[str, Jpegs]
     """Cameras that `to` has yet to decode."""
     state: Float[Tensor, "clip frame state"] | None
+    depths: dict[str, Float[Tensor, "clip frame size size"]]
+    """In metres. Zero masks a pixel, and so the whole of a clip whose dataset has no depth."""
+    present: dict[str, Bool[Tensor, " clip"]]
+    """For each camera, and for `state`, if a dataset of the mixture lacks it: the clips that have it."""
     instructions: list[str]
     actions: Float[Tensor, "clip window token action"]
     valid: Bool[Tensor, "clip window token"]
@@ -98,6 +119,8 @@ class Batch:
             self,
             images={camera: change(frames) for camera, frames in self.images.items()},
             state=None if self.state is None else change(self.state),
+            depths={camera: change(frames) for camera, frames in self.depths.items()},
+            present={name: change(flags) for name, flags in self.present.items()},
             actions=change(self.actions),
             valid=change(self.valid),
             origin=change(self.origin),

@@ -98,10 +98,21 @@ class ShardDataModule(LightningDataModule):
 
     @cached_property
     def sources(self) -> list[ClipSource]:
-        return [
-            ClipSource(name, shards, self.embodiments[name], self.window, clip_actions=self.clip_actions)
-            for name, shards in self.mixture.datasets.items()
-        ]
+        datasets = self.mixture.datasets
+        sources = {
+            name: ClipSource(shards, self.embodiments[name], self.window, clip_actions=self.clip_actions)
+            for name, shards in datasets.items()
+        }
+        for wanted in self.window.inputs:
+            lacking = [name for name, source in sources.items() if wanted not in source.window.inputs]
+            if len(lacking) == len(sources):
+                offered = sorted({camera for shards in datasets.values() for camera in shards.conventions.cameras})
+                raise InputError(
+                    f"The policy reads {wanted}, but {', '.join(lacking)} has no {wanted} (the cameras are: "
+                    f"{', '.join(offered)}). Change --data.window, or make the shards again with it"
+                    f"{', by --depth' if wanted.startswith('depth') else ''}."
+                )
+        return list(sources.values())
 
     def identity(self) -> dict[str, object]:
         """What decides the batches, apart from the window and the statistics, which the policy carries."""

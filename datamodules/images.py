@@ -44,12 +44,16 @@ def encode(frame: Frame, *, bgr: bool = False, quality: int = JPEG_QUALITY) -> b
     return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), quality, channels, subsampling))
 
 
-def encode_depth(depth: Float[np.ndarray, "height width"], shape: tuple[int, int]) -> bytes:
-    """Shrinks by taking the nearest pixel: an average across an edge would be a point in mid-air."""
+def _millimetres(depth: Float[np.ndarray, "height width"], shape: tuple[int, int]) -> np.ndarray:
+    """Resizes by taking the nearest pixel: an average across an edge would be a point in mid-air."""
     rows, columns = (
         ((np.arange(new) + 0.5) * old / new).astype(int) for old, new in zip(depth.shape, shape, strict=True)
     )
-    return bytes(imagecodecs.png_encode(np.rint(1000 * depth[np.ix_(rows, columns)]).astype(np.uint16), level=3))
+    return np.rint(1000 * depth[np.ix_(rows, columns)])
+
+
+def encode_depth(depth: Float[np.ndarray, "height width"], shape: tuple[int, int]) -> bytes:
+    return bytes(imagecodecs.png_encode(_millimetres(depth, shape).astype(np.uint16), level=3))
 
 
 def decode_depth(data: bytes) -> Float[np.ndarray, "height width"]:
@@ -96,4 +100,12 @@ def make_square(
     top, left = (size - height) // 2, (size - width) // 2
     square = frames.new_zeros(len(frames), size, size, 3)
     square[:, top : top + height, left : left + width] = frames
+    return square
+
+
+def square_depth(depth: Float[np.ndarray, "height width"], size: int, resize: Resize) -> Float[np.ndarray, "size size"]:
+    """In line with `make_square`'s pixels, and to the millimetre, as shards store it. Zero stands for no reading."""
+    height, width = fitted_shape(*depth.shape, size, resize)
+    top, left, square = (size - height) // 2, (size - width) // 2, np.zeros((size, size), np.float32)
+    square[top : top + height, left : left + width] = _millimetres(depth, (height, width)) / np.float32(1000)
     return square

@@ -11,6 +11,7 @@ from datamodules.clips import ClipLoader
 from datamodules.window import Window
 from dtp import Policy
 from tests.conftest import fit
+from tests.training.test_overlays import actions_of, covering_sets, mixture, rich  # noqa: F401
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
@@ -71,3 +72,17 @@ def test_the_cuda_graphs_act_like_the_cpu(shards, tmp_path, compiled):
         acted.append(policy.saved.spec.embodiments["counting"].action_normaliser().normalise(np.array(own)))
 
     np.testing.assert_allclose(*acted, atol=0.05)
+
+
+@pytest.mark.parametrize("overlays", covering_sets()[1:], ids=lambda overlays: overlays[0])
+def test_overlays_train_compiled_on_a_mixture_and_act_like_the_cpu(mixture, tmp_path, overlays):  # noqa: F811
+    on_gpu = WIDE | {"trainer__accelerator": "gpu", "trainer__devices": 1}
+    origin = fit(mixture, tmp_path / "origin", overlays[0], **on_gpu | {"model__compile": False})
+    run = fit(mixture, tmp_path / "run", *overlays, init_from=origin, **on_gpu)
+
+    for dataset in ("bare", "counting"):
+        normalise = (
+            Policy.load(run, "cpu", dataset=dataset).saved.spec.embodiments[dataset].action_normaliser().normalise
+        )
+        cpu, gpu = (normalise(actions_of(Policy.load(run, device, dataset=dataset), 4)) for device in ("cpu", "cuda"))
+        assert np.median(np.abs(cpu - gpu)) < 0.02  # Rounding may tip a discrete head into another bin.

@@ -67,6 +67,7 @@ def collect(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("--episodes", type=int, default=1000, metavar="N", help="default: 1000")
     parser.add_argument("--noise", type=float, default=0.25, help="added to the expert's motion (default: 0.25)")
     parser.add_argument("--cameras", nargs="+", metavar="ROLE", help="the cameras to record (default: all)")
+    parser.add_argument("--depth", action="store_true", help="also record their depth")
     parser.add_argument("--image-size", type=int, metavar="PIXELS", help="default: 48 for tabletop, 200 for calvin")
     parser.add_argument(
         "--camera-every", type=int, default=1, metavar="N", help="render every Nth step, and repeat that frame"
@@ -98,6 +99,9 @@ def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         "--execute", type=int, metavar="N", help="actions executed of each chunk (default: the policy's)"
     )
     parser.add_argument("--steps", type=int, metavar="N", help="denoising steps (default: the policy's)")
+    parser.add_argument(
+        "--ensemble", type=float, metavar="W", help="average overlapping chunks, each older one weighing W; 0 is off"
+    )
     parser.add_argument("--trust", action="store_true", help="let the policy import classes from outside dtp")
     options = parser.parse_args(arguments)
     from dtp.evaluation.runner import evaluate

@@ -52,6 +52,10 @@ class Simulator(ABC):
     def world_state(self) -> Float[np.ndarray, " state"]:
         """What is recorded at every step. The policy never sees it."""
 
+    def depth(self, camera: str, size: int) -> Float[np.ndarray, "height width"]:
+        """Optional, for the benchmark's `depth_cameras`: metres along the axis, for each pixel of `render`'s frame."""
+        raise NotImplementedError
+
     def picture(self, camera: str, size: int) -> Frame:
         """Optional: a nicer frame than `render`'s, for people to look at."""
         return self.render(camera, size)
@@ -80,6 +84,8 @@ class Benchmark(ABC):
 
     conventions: Conventions
     """The cameras that can be rendered, and the meaning of actions and states."""
+    depth_cameras: tuple[str, ...] = ()
+    """Those whose depth can be rendered too."""
     episodes = 200
     """How many to run by default."""
     max_episodes: int | None = None

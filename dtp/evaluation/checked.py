@@ -33,6 +33,12 @@ class CheckedSimulator(Simulator):
             raise self._wrong("render", "a uint8 array of (height, width, 3)", frame)
         return frame.copy()
 
+    def depth(self, camera: str, size: int) -> np.ndarray:
+        depth = self._inner.depth(camera, size)
+        if not (isinstance(depth, np.ndarray) and depth.dtype.kind == "f" and depth.ndim == 2):
+            raise self._wrong("depth", "a float array of (height, width), in metres", depth)
+        return depth.astype(np.float32)
+
     def world_state(self) -> np.ndarray:
         return self._numbers("world_state", None)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, Episode
-from datamodules.errors import require_at_least, unknown
+from datamodules.errors import InputError, require_at_least, unknown
 from datamodules.executor import Executor
 from datamodules.shards.build import ShardJob, build_shards
 from datamodules.shards.reader import Shards
@@ -32,6 +32,7 @@ def collect(
     seed: int = 0,
     noise: float = 0.25,
     cameras: Sequence[str] | None = None,
+    depth: bool = False,
     image_size: int | None = None,
     camera_every: int = 1,
     workers: int | None = None,
@@ -50,7 +51,11 @@ def collect(
     for camera in cameras or ():
         if camera not in offered:
             raise unknown("camera", camera, offered)
-    conventions = benchmark.conventions.model_copy(update={"cameras": dict.fromkeys(cameras or offered, (1.0,))})
+    chosen = dict.fromkeys(cameras or offered, (1.0,))
+    depths = tuple(camera for camera in chosen if depth and camera in benchmark.depth_cameras)
+    if depth and not depths:
+        raise InputError(f"{benchmark.conventions.name} renders no depth for {', '.join(chosen)}.")
+    conventions = benchmark.conventions.model_copy(update={"cameras": chosen, "depth": depths or None})
     benchmark.probe()
     image_size, size = benchmark.image_size if image_size is None else image_size, benchmark.episodes_per_shard
     recorder = _Recorder(benchmark, conventions, seed, noise, image_size, camera_every)
@@ -88,11 +93,13 @@ class _Recorder:
         self, simulator: Simulator, task: Task, number: int, random: np.random.Generator
     ) -> Episode | None:
         frames: dict[str, list[np.ndarray]] = {camera: [] for camera in self.conventions.cameras}
+        depths: dict[str, list[np.ndarray]] = {camera: [] for camera in self.conventions.depth or ()}
         states, actions = [], []
         simulator.begin(task)
         for step in range(task.max_steps):
-            for camera, own in frames.items():
-                own.append(own[-1] if step % self.camera_every else simulator.render(camera, self.image_size))
+            for render, streams in ((simulator.render, frames), (simulator.depth, depths)):
+                for camera, own in streams.items():
+                    own.append(own[-1] if step % self.camera_every else render(camera, self.image_size))
             states.append(simulator.robot_state())
             actions.append(simulator.expert_action())
             if simulator.step(simulator.disturb(actions[-1], self.noise, random)):
@@ -101,6 +108,7 @@ class _Recorder:
                     actions=np.array(actions),
                     instruction=task.instruction,
                     images={camera: np.stack(own) for camera, own in frames.items()},
+                    depths={camera: np.stack(own) for camera, own in depths.items()},
                     state=np.array(states) if self.conventions.state_size else None,
                     held_out=number % HELD_OUT_EVERY == HELD_OUT_EVERY - 1,
                     metadata={"task": task.name, **task.details},

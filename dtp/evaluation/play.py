@@ -114,8 +114,8 @@ class Planner:
     def observe(self, request: Request) -> Memory:
         if request.is_first and not (self._keeps_history and request.task):
             self.memories[request.episode] = self._policy.begin(noise_seed(self._seed, request.episode, request.task))
-        for images, state in request.observations:
-            self._policy.observe(self.memories[request.episode], images, request.instruction, state)
+        for images, state, depths in request.observations:
+            self._policy.observe(self.memories[request.episode], images, request.instruction, state, depths)
         return self.memories[request.episode]
 
     def resume(self, episode: int, steps: Sequence[int]) -> None:

@@ -22,6 +22,7 @@ class Needs(NamedTuple):
 class Observation(NamedTuple):
     images: dict[str, np.ndarray]
     state: np.ndarray
+    depths: dict[str, np.ndarray]
 
 
 class Request(NamedTuple):
@@ -72,7 +73,8 @@ def roll_out(
             # A frame is rendered only if it will be in the window when the chunk runs out.
             if needs is not None and len(chunk) < needs.window.frames:
                 images = {camera: simulator.render(camera, needs.window.image_size) for camera in needs.window.cameras}
-                unseen.append(Observation(images, simulator.robot_state()))
+                depths = {camera: simulator.depth(camera, needs.window.image_size) for camera in needs.window.depth}
+                unseen.append(Observation(images, simulator.robot_state(), depths))
             if needs is not None and not chunk:
                 planned = yield Request(episode, number, task.instruction, is_first, unseen)
                 chunk, unseen, is_first = deque(np.asarray(planned)[: needs.execute]), [], False

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -118,9 +118,7 @@ def _play_piece(
         from dtp.policy.policy import Policy
 
         # The driver has loaded it, so whatever it imports is trusted.
-        policy = Policy.load(
-            *source, trust=True, **{key: settings["policy"][key] for key in ("dataset", "execute", "steps")}
-        )
+        policy = Policy.load(*source, trust=True, **recorded_options(settings["policy"]))
     if (_identity(policy), describe_benchmark(benchmark)) != (settings["policy"], settings["benchmark"]):
         raise InputError("A Ray node sees another policy or simulator than this machine, at the same path.")
     return list(play(benchmark, policy, episodes, seed=settings["seed"], batch_size=settings["batch_size"], workers=1))
@@ -144,7 +142,8 @@ def fit_benchmark(spec: PolicySpec, benchmark: Benchmark, dataset: str | None = 
     wanted = benchmark.conventions
     compared = {"robot": (own.robot, wanted.robot), "control rate": (own.control_hz, wanted.control_hz)}
     compared |= {f"action {key}": (value, getattr(wanted.action, key)) for key, value in own.action}
-    if spec.window.state:
+    window = spec.window.within(own)
+    if window.state:
         compared["state size"] = (own.state_size, wanted.state_size)
     problems = [
         f"{name}: the policy has {ours}, the benchmark {theirs}"
@@ -153,8 +152,13 @@ def fit_benchmark(spec: PolicySpec, benchmark: Benchmark, dataset: str | None = 
     ]
     problems += [
         f"camera: the policy reads {camera}, the benchmark has {', '.join(wanted.cameras)}"
-        for camera in spec.window.cameras
+        for camera in window.cameras
         if camera not in wanted.cameras
+    ]
+    problems += [
+        f"depth: the policy reads that of {camera}, which the benchmark does not render"
+        for camera in window.depth
+        if camera not in benchmark.depth_cameras
     ]
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems)
@@ -182,7 +186,7 @@ def _load(benchmark: Benchmark, policy: Policy | Location, loading: dict[str, An
         options: dict[str, Any] = {**loading, **benchmark.policy_options, **given, "dataset": dataset}
         policy = Policy(saved, **options)
     for name, value in benchmark.policy_options.items():
-        if (own := _identity(policy)[name]) != value:
+        if (own := _identity(policy).get(name, 0)) != value:
             raise InputError(f"This protocol fixes {name} at {value}, got {own}.")
     return benchmark, policy
 
@@ -207,4 +211,9 @@ def _identity(policy: Policy | None) -> dict[str, Any]:
         "dataset": policy.dataset,
         "execute": policy.execute,
         "steps": getattr(policy.config.head, "steps", None),
-    }
+    } | ({"ensemble": policy.ensemble} if policy.ensemble else {})
+
+
+def recorded_options(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `Policy.load` that give the policy which results describe."""
+    return {key: identity[key] for key in ("dataset", "execute", "steps")} | {"ensemble": identity.get("ensemble", 0)}

@@ -15,7 +15,7 @@ from dtp.evaluation.checked import CheckedSimulator
 from dtp.evaluation.play import Planner
 from dtp.evaluation.results import SCRIPTED, Results
 from dtp.evaluation.rollout import Needs, Request, Rollout, roll_out
-from dtp.evaluation.runner import fit_benchmark
+from dtp.evaluation.runner import fit_benchmark, recorded_options
 from dtp.inspection.clips import film
 from dtp.inspection.episode import Recorded
 from dtp.inspection.figures import Figure
@@ -76,7 +76,7 @@ class WhatIf:
         """The rest of the episode, with another policy or `"scripted"`, or with this task's instruction reworded.
 
         The policy gets the noise that the evaluation drew, so with nothing changed, and from the start of a chunk,
-        this repeats the recording.
+        this repeats the recording. An ensemble, though, starts afresh from here.
         """
         results, episode = self._results, self._rollout.episode
         seed, simulator = results.settings["seed"], CheckedSimulator(results.benchmark)
@@ -108,7 +108,7 @@ class WhatIf:
             saved = SavedPolicy.read(results.details["source"] if policy is None else policy)
             if policy is None and saved.digest != recorded["weights"]:
                 raise InputError(f"{saved.source} no longer holds the evaluated weights. Use `at(step, policy)`.")
-            options = {key: recorded[key] for key in ("dataset", "execute", "steps") if policy is None}
+            options = recorded_options(recorded) if policy is None else {}
             options["dataset"] = fit_benchmark(saved.spec, results.benchmark, options.get("dataset"))[1]
             policy = Policy(saved, compile=False, trust=results.trust, **options)
         if fit_benchmark(policy.saved.spec, results.benchmark, policy.dataset)[0] != results.benchmark:
@@ -129,8 +129,8 @@ class WhatIf:
 
     def _memory(self, instruction: str | None, seed: int) -> Memory:
         memory = self.policy.begin(seed)
-        for images, state in self._request.observations:
-            self.policy.observe(memory, images, self.instruction if instruction is None else instruction, state)
+        for images, state, depths in self._request.observations:
+            self.policy.observe(memory, images, self.instruction if instruction is None else instruction, state, depths)
         return memory
 
 

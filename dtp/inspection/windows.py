@@ -11,7 +11,7 @@ import pandas as pd
 from datamodules.clips import ClipSource
 from datamodules.errors import InputError, require_at_least
 from datamodules.folder import differences
-from datamodules.images import decode
+from datamodules.images import decode, decode_depth
 from datamodules.order import Clip, DatasetOrder
 from datamodules.shards.layout import sample_key
 from datamodules.shards.reader import Shards
@@ -82,9 +82,7 @@ def score_windows(
         policy = Policy(saved, dataset=next(iter(names), None), trust=trust)
     if changes := differences(policy.conventions.action.plain(), data.conventions.action.plain(), "action"):
         raise InputError(f"The actions of {data.location} are not the policy's: {'; '.join(changes)}")
-    source = ClipSource(
-        data.location, data, policy.saved.spec.embodiments[policy.dataset], policy.window, clip_actions=True
-    )
+    source = ClipSource(data, policy.saved.spec.embodiments[policy.dataset], policy.window, clip_actions=True)
     segments = data.catalogue.segments
     order = DatasetOrder(segments, segments["held_out"] == (split == "held_out"), 1, 0)
     if not order.clips:
@@ -96,7 +94,8 @@ def score_windows(
         for memory, own in zip(memories, raw, strict=True):
             for age, state in enumerate(own.state):
                 images = {camera: decode(frames[age]) for camera, frames in own.frames.items()}
-                policy.observe(memory, images, own.instruction, state)
+                depths = {camera: decode_depth(frames[age]) for camera, frames in own.depths.items()}
+                policy.observe(memory, images, own.instruction, state, depths)
         for clip, own, chunk in zip(clips[start:], raw, policy.plan(memories), strict=False):
             recorded = own.actions[-policy.window.horizon :][: own.length - own.step]
             predicted, segment = chunk[: len(recorded)], segments[clip.segment]

@@ -5,7 +5,10 @@ from dtp.model.config import NetworkConfig
 from dtp.model.convolutional import Convolutional
 from dtp.model.diffusion import Diffusion
 from dtp.model.dinov2 import Dinov2
+from dtp.model.discrete import Discrete
+from dtp.model.flow import Flow
 from dtp.model.interfaces import Head, HeadConfig, TextConfig, TextEncoder, VisionConfig, VisionEncoder
+from dtp.model.mlp import MlpDiffusion
 from dtp.model.network import Network
 from dtp.model.qformer import QFormerConfig
 from dtp.model.randomness import Randomness
@@ -17,8 +20,11 @@ __all__ = [
     "Convolutional",
     "Diffusion",
     "Dinov2",
+    "Discrete",
+    "Flow",
     "Head",
     "HeadConfig",
+    "MlpDiffusion",
     "Network",
     "NetworkConfig",
     "Prefix",

@@ -46,6 +46,18 @@ def attend(
     return scaled_dot_product_attention(query, key, value, mask, dropout).transpose(1, 2).flatten(2)
 
 
+def silent_linear(inputs: int, outputs: int) -> nn.Linear:
+    """Starts at zero, so that a network which gains an input through it starts from its own outputs."""
+    linear = nn.Linear(inputs, outputs, bias=False)
+    nn.init.zeros_(linear.weight)
+    return linear
+
+
+def cut_into_cells(images: Float[Tensor, "frame channel size size"], grid: int) -> Float[Tensor, "frame cell value"]:
+    cells = images.unflatten(3, (grid, -1)).unflatten(2, (grid, -1))
+    return cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+
+
 def require_whole_heads(width: int, heads: int) -> None:
     if width % heads:
         raise InputError(f"The width ({width}) must be a multiple of the number of heads ({heads}).")

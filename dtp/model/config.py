@@ -11,12 +11,18 @@ from dtp.model.clip import ClipText
 from dtp.model.convolutional import Convolutional
 from dtp.model.diffusion import Diffusion
 from dtp.model.dinov2 import Dinov2
+from dtp.model.discrete import Discrete
+from dtp.model.flow import Flow
 from dtp.model.interfaces import HeadConfig, TextConfig, VisionConfig
+from dtp.model.mlp import MlpDiffusion
 from dtp.model.qformer import QFormerConfig
 from dtp.model.trunk import TrunkConfig
 from dtp.model.words import Words
 
-BUILT_IN = {f"dtp.model.{kind.__name__}": kind for kind in (ClipText, Words, Dinov2, Convolutional, Diffusion)}
+BUILT_IN = {
+    f"dtp.model.{kind.__name__}": kind
+    for kind in (ClipText, Words, Dinov2, Convolutional, Diffusion, Flow, MlpDiffusion, Discrete)
+}
 REPLACEABLE = ("text", "vision", "head")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, interpolate
 
 from datamodules.errors import InputError, require_positive
-from dtp.model.blocks import Block, attend, require_whole_heads, split_heads
+from dtp.model.blocks import Block, attend, cut_into_cells, require_whole_heads, silent_linear, split_heads
 from dtp.model.interfaces import VisionConfig, VisionEncoder
 from dtp.model.pretrained import fetch, load_exactly
 
@@ -68,11 +68,18 @@ class Dinov2Encoder(VisionEncoder):
         self.blocks = nn.ModuleList(Dinov2Block(config) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, eps=1e-6)
 
+    def add_depth(self) -> None:
+        self.depth = silent_linear(self.embed.in_features, self.width)
+
     def forward(
-        self, images: Float[Tensor, "frame 3 size size"], text: Float[Tensor, "frame text_width"]
+        self,
+        images: Float[Tensor, "frame 3 size size"],
+        text: Float[Tensor, "frame text_width"],
+        depth: Float[Tensor, "frame 3 size size"] | None = None,
     ) -> Float[Tensor, "frame patch width"]:
-        cells = images.unflatten(3, (self.grid, -1)).unflatten(2, (self.grid, -1))
-        patches = self.embed(cells.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)) + self.positions
+        patches = self.embed(cut_into_cells(images, self.grid)) + self.positions
+        if depth is not None:
+            patches = patches + self.depth(cut_into_cells(depth, self.grid))
         tokens = torch.cat([self.extra_tokens.expand(len(images), -1, -1), patches], 1)
         paths = tokens.new_ones(2, len(tokens), 1, 1)
         for layer, block in enumerate(self.blocks):
@@ -116,4 +123,5 @@ class Dinov2Encoder(VisionEncoder):
                 f"{at}attention_scale": layer.layer_scale1.lambda1,
                 f"{at}mlp_scale": layer.layer_scale2.lambda1,
             }
+        weights |= {name: own for name, own in self.state_dict().items() if name.startswith("depth.")}
         load_exactly(self, weights, self.config.pretrained)

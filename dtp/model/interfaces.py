@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from datamodules.errors import InputError
 from dtp.model.randomness import Randomness
 from dtp.model.trunk import Prefix, Trunk
 
@@ -37,8 +38,15 @@ class VisionEncoder(Encoder, ABC):
     ) -> Float[Tensor, "frame patch width"]:
         """Images have ImageNet's normalisation. `text` is the mean of the instruction's states."""
 
+    def add_depth(self) -> None:
+        """Optional: makes `self.depth`, after which `forward` may be given `depth=`, of (frame, 3, size, size).
+
+        While its weights are new, and wherever the input is zero, it must add nothing.
+        """
+        raise InputError(f"{type(self).__name__} cannot read depth. Give it `add_depth`, or empty data.window.depth.")
+
     def locate(
-        self, weights: Float[Tensor, "frame patch"], images: Tensor, text: Tensor
+        self, weights: Float[Tensor, "frame patch"], images: Tensor, text: Tensor, **depth: Tensor
     ) -> Float[Tensor, "frame row column"]:
         """Spreads a weight for each output over the picture. By default, the outputs are the cells of a square grid."""
         return weights.unflatten(1, (math.isqrt(weights.shape[1]), -1))

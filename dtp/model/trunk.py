@@ -131,6 +131,10 @@ class Trunk(nn.Module):
 
         return run
 
+    def answer(self, prefix: Prefix, queries: Float[Tensor, "token width"]) -> Float[Tensor, "batch token width"]:
+        """The outputs for the same few tokens after each prefix."""
+        return self.continuation(prefix, 1, len(queries))(queries.expand(len(prefix.valid), 1, -1, -1))[:, 0]
+
     def _layout(self, earlier: Tensor, valid: Tensor, branches: int) -> _Layout:
         length = valid.shape[1]
         positions = (earlier.sum(1, keepdim=True) + valid.cumsum(1) - 1).repeat(1, branches)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
 
+from datamodules.window import Window
 from dtp.model import Network, Prefix
 from dtp.model.blocks import tune_blocks
 from dtp.model.tokens import MAX_TOKENS
@@ -29,8 +30,18 @@ class Reading(NamedTuple):
     summary: Float[Tensor, "batch text_width"]
 
 
+def network_inputs(
+    network: Network, window: Window, frames: Sequence[Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The normalised images and the depths, by camera, from frames in the order that `Engine.see` takes."""
+    count = len(window.cameras)
+    images = [network.normalise_images(pixels.permute(0, 3, 1, 2) / 255) for pixels in frames[:count]]
+    return dict(zip(window.cameras, images, strict=True)), dict(zip(window.depth, frames[count:], strict=True))
+
+
 class Engine:
-    def __init__(self, network: Network, device: torch.device, *, compiled: bool) -> None:
+    def __init__(self, network: Network, window: Window, device: torch.device, *, compiled: bool) -> None:
+        self._window = window
         self.network, self.device = network.eval().requires_grad_(False).to(device), device
         self._half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         tune_blocks(network, compiled=compiled)
@@ -40,8 +51,8 @@ class Engine:
         self._read_one = functools.lru_cache(INSTRUCTIONS_KEPT)(self._encode_text)
         self.read = functools.lru_cache(1)(self._read_all)
 
-    def see(self, frames: Sequence[UInt8[Tensor, "batch size size 3"]], state: Tensor, reading: Reading) -> Tensor:
-        """The tokens of one step's frames, which come in the order of the window's cameras."""
+    def see(self, frames: Sequence[Tensor], state: Tensor, reading: Reading) -> Tensor:
+        """The tokens of one step: the window's cameras as (batch, size, size, 3) bytes, and then its depths."""
         return self._see(reading.summary, state, *frames)
 
     def plan(self, tokens: Float[Tensor, "batch token width"], noise: Tensor, reading: Reading) -> Tensor:
@@ -60,9 +71,8 @@ class Engine:
         return Reading(pad(stacked, (0, 0, 0, padding)), pad(text.valid, (0, padding)), text.summary())
 
     def _encode_frames(self, summary: Tensor, state: Tensor, *frames: Tensor) -> Tensor:
-        network = self.network
-        images = [network.normalise_images(pixels.permute(0, 3, 1, 2) / 255) for pixels in frames]
-        return network.frame_tokens(dict(zip(network.window.cameras, images, strict=True)), summary, state)
+        images, depths = network_inputs(self.network, self._window, frames)
+        return self.network.frame_tokens(images, summary, state if self._window.state else None, depths)
 
     def _sample(self, keys_and_values: Tensor, valid: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
         text = Prefix(keys_and_values[:, 0].unbind(1), keys_and_values[:, 1].unbind(1), valid)

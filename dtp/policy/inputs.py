@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from datamodules.errors import InputError
+from datamodules.images import MAX_DEPTH
 from dtp.model.tokens import token_ids
 
 MAX_SIDE = 8192
@@ -32,6 +33,30 @@ def check_frames(images: Mapping[str, ArrayLike], cameras: Sequence[str], *, bat
             )
         frames.append(frame)
     return frames
+
+
+def check_depths(
+    depths: Mapping[str, ArrayLike] | None, frames: Mapping[str, np.ndarray], cameras: Sequence[str]
+) -> list[np.ndarray]:
+    """The depths of `cameras`, in that order, with zero wherever the sensor had no reading."""
+    checked = []
+    for camera in cameras:
+        if not isinstance(depths, Mapping) or camera not in depths:
+            raise InputError(f"This policy reads the depth of {camera!r}. Pass depths={{{camera!r}: metres}}.")
+        depth, shape = np.asarray(depths[camera]), frames[camera].shape[:-1]
+        if depth.dtype.kind != "f" or depth.shape != shape:
+            raise InputError(
+                f"The depth of {camera!r} must be floats in metres, one for each pixel of its frame {shape}, "
+                f"got {depth.dtype} {depth.shape}."
+            )
+        depth = np.where(np.isfinite(depth), depth, 0).astype(np.float32)
+        if not 0 <= depth.min() <= depth.max() <= MAX_DEPTH:
+            raise InputError(
+                f"The depth of {camera!r} must be in metres, from 0 to {MAX_DEPTH}, "
+                f"got {depth.min():g} to {depth.max():g}."
+            )
+        checked.append(depth)
+    return checked
 
 
 def check_instruction(instruction: object) -> str:

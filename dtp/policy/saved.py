@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, field_serializer
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -40,6 +40,24 @@ class PolicySpec(Record):
     """Actions of each chunk that are executed before the next is predicted, unless the caller chooses."""
     earlier_scenes: tuple[str, ...] | None = IF_SET
     """The `scenes` of the weights that its training started from."""
+    added_cameras: tuple[str, ...] | None = IF_SET
+    """Those that the weights gained after they had been trained with others."""
+    ensemble: float | None = IF_SET
+    """As in `Policy.load`, unless the caller chooses."""
+
+    @field_serializer("window", mode="wrap")
+    def _without_empty_depth(self, window: Window, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """As `IF_SET` does for a record's fields."""
+        return {key: value for key, value in serialise(window).items() if key != "depth" or value}
+
+    def following(self, earlier: "PolicySpec") -> Self:
+        """This spec, for weights that start from those of `earlier`."""
+        joined = set(earlier.window.cameras) - set(earlier.added_cameras or ())
+        added = tuple(camera for camera in self.window.cameras if camera not in joined)
+        if added == self.window.cameras:
+            added = added[1:]  # The first camera takes the place of those that are gone.
+        scenes = None if set(earlier.scenes) <= set(self.scenes) else earlier.scenes
+        return self.model_copy(update={"added_cameras": added or None, "earlier_scenes": scenes})
 
     @property
     def scenes(self) -> tuple[str, ...]:
@@ -56,7 +74,10 @@ class PolicySpec(Record):
         return max(body.conventions.state_size for body in self.embodiments.values()) if self.window.state else 0
 
     def build(self, config: NetworkConfig) -> Network:
-        return Network(config, self.window, self.action_size, self.state_size)
+        optional = self.window.state and not all(body.conventions.state_size for body in self.embodiments.values())
+        network = Network(config, self.window, self.action_size, self.state_size, state_optional=optional)
+        network.add_cameras(self.added_cameras or ())
+        return network
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,15 @@ class Augmentation:
         images = (mean + (images - mean) * (1 + self.contrast * contrast)).clamp(0, 1)
         return _change_colour(images, 1 + self.saturation * saturation, self.hue * hue)
 
-    def _crop(self, images: Tensor, area: Tensor, aspect: Tensor, left: Tensor, top: Tensor) -> Tensor:
+    def apply_to_depth(
+        self, depth: Float[Tensor, "clip frame size size"], draws: Float[Tensor, "clip 8"]
+    ) -> Float[Tensor, "clip frame size size"]:
+        """The crop that the same draws give the camera's frames."""
+        return self._crop(depth, *draws[:, :4].unbind(1), mode="nearest")
+
+    def _crop(
+        self, images: Tensor, area: Tensor, aspect: Tensor, left: Tensor, top: Tensor, mode: str = "bilinear"
+    ) -> Tensor:
         area = 1 - (1 - self.crop_area) * area
         low, high = math.log(1 - self.crop_aspect), math.log(1 + self.crop_aspect)
         aspect = (low + (high - low) * aspect).exp()
@@ -58,7 +66,7 @@ class Augmentation:
 
         x, y = axis(area * aspect, left)[:, None, :], axis(area / aspect, top)[:, :, None]
         grid = torch.stack(torch.broadcast_tensors(x, y), -1)
-        return grid_sample(images.flatten(1, 2), grid, padding_mode="border", align_corners=False).reshape(images.shape)
+        return grid_sample(images.flatten(1, -3), grid, mode, "border", align_corners=False).reshape(images.shape)
 
 
 def _change_colour(images: Tensor, saturation: Tensor, turn: Tensor) -> Tensor:

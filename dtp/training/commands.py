@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import Namespace
 from pytorch_lightning import Callback
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -24,7 +25,9 @@ from dtp.policy.folders import LAST, RUN, last_checkpoint
 from dtp.policy.saved import SavedPolicy, read_torch_file
 from dtp.training.checkpoints import Checkpoints
 from dtp.training.config import TrainingConfig, as_arguments
+from dtp.training.inheritance import inherited_config
 from dtp.training.loggers import continue_in_wandb, run_loggers
+from dtp.training.lora import is_adapted
 from dtp.training.module import PolicyModule
 from dtp.training.monitor import TrainingMonitor, ValidationMonitor
 from dtp.training.rollouts import Rollouts
@@ -49,6 +52,14 @@ def _resume_from(run: Path) -> SavedPolicy | None:
     return SavedPolicy.from_checkpoint(checkpoint, last)
 
 
+def _inherited_from(config: Namespace) -> SavedPolicy | None:
+    """A run that has begun is its own source, since its origin may be gone."""
+    run = config.trainer.default_root_dir
+    last = _resume_from(locate_on_disk(run, "A run")) if run else None
+    source = config.init_from or config.ckpt_path
+    return last or (SavedPolicy.read(source) if source else None)
+
+
 class Job:
     """One training command, from its arguments."""
 
@@ -58,6 +69,8 @@ class Job:
             for package in ("dtp", "datamodules"):
                 logging.getLogger(package).setLevel(logging.WARNING)
         self._cli = TrainingConfig(command, arguments)
+        if self._cli.config.inherit and (origin := _inherited_from(self._cli.config)):
+            self._cli = TrainingConfig(command, arguments, inherited_config(origin, self._cli.config_init.data.mixture))
         self._options = self._cli.config_init
         self._trainer_options: dict[str, Any] = dict(vars(self._options.trainer))
         self.module: PolicyModule = self._options.model
@@ -68,7 +81,9 @@ class Job:
     def prepare(self) -> None:
         """Downloads and checks all that `fit` will need."""
         self._build()
-        self._start_weights(self._origin())
+        if origin := self._origin():
+            self.module.follow(origin.spec)
+        self._start_weights(origin)
         next(iter(self.data.train_dataloader()))
         log.info("Ready: the weights are cached and the data is readable. `dtp fit` now needs no model hub.")
 
@@ -91,8 +106,8 @@ class Job:
                     folder.update(complete=True)
                 return run
 
-            if start is not None and not set(start.spec.scenes) <= set(self.module.spec.scenes):
-                self.module.spec = self.module.spec.model_copy(update={"earlier_scenes": start.spec.scenes})
+            if start is not None:
+                self.module.follow(start.spec)
             trainer = make_trainer(self._trainer_options, self.data, self._callbacks(run), run_loggers(run, step))
             if continued is None:
                 self._start_weights(start)
@@ -100,6 +115,7 @@ class Job:
                 raise InputError(f"{continued.source} is at step {step}. Set --trainer.max_steps above that.")
             else:
                 load_exactly(self.module.network, continued.weights, continued.source)
+                self._adapt()
                 log.info("Continuing from step %d of %s", step, continued.source)
             if folder is not None:
                 self._record(folder, None if last else start, fresh=last is None)
@@ -142,6 +158,7 @@ class Job:
             raise InputError(
                 f"{source} was trained with another config. Pass its run's config.yaml as --config:{listed}"
             )
+        self.module.follow(saved.spec)
         load_exactly(self.module.network, saved.weights, saved.source)
         if not self.data.validation_clips:
             raise InputError(f"{self.data.root} has no held-out episodes. Try --data.validation_split training.")
@@ -195,12 +212,20 @@ class Job:
             raise InputError(
                 "This config fine-tunes a pretrained policy. Give --init_from POLICY, or choose --from_scratch true."
             )
+        if self.module.lora.rank and not source:
+            raise InputError("LoRA adapts a pretrained policy. Give --init_from POLICY.")
         if self._options.ckpt_path and not Path(source).expanduser().is_file():
             raise InputError(f"--ckpt_path takes a checkpoint file, and {source} is not one.")
         return SavedPolicy.read(source) if source else None
 
     def _start_weights(self, origin: SavedPolicy | None) -> None:
-        initialise(self.module.network, self.module.spec, origin)
+        new = initialise(self.module.network, self.module.spec, origin)
+        if self.module.lora.rank and (untrained := [name for name in new if is_adapted(name)]):
+            raise InputError(
+                f"LoRA would freeze {untrained[0]}, which the pretrained policy does not have at this size. "
+                "Use its network and image size, or fine-tune in full."
+            )
+        self._adapt()
         parameters = list(self.module.network.parameters())
         trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
         log.info(
@@ -208,6 +233,10 @@ class Job:
             f"{sum(parameter.numel() for parameter in parameters):,}",
             f"{trained:,}",
         )
+
+    def _adapt(self) -> None:
+        if self.module.lora.rank:
+            self.module.lora.adapt(self.module.network)
 
     def _identity(self) -> dict[str, object]:
         """What decides the weights. Devices, workers, paths, logging and the run's length do not."""
@@ -218,6 +247,8 @@ class Job:
                 "network": spec["network"],
                 "optimizer": dataclasses.asdict(module.optimizer_config),
                 "augmentation": dataclasses.asdict(module.augmentation),
+                **({"ema": module.ema} if module.ema else {}),
+                **({"lora": dataclasses.asdict(module.lora)} if module.lora.rank else {}),
             },
             "trainer": {key: self._trainer_options[key] for key in ("gradient_clip_val", "gradient_clip_algorithm")},
         }

@@ -85,7 +85,8 @@ class _Parser(ConfigParser):
 class TrainingConfig(LightningCLI):
     """Parses and instantiates the model and the data. The trainer is made later, once the run's state is known."""
 
-    def __init__(self, command: str, arguments: Sequence[str]) -> None:
+    def __init__(self, command: str, arguments: Sequence[str], base: Mapping[str, Any] | None = None) -> None:
+        """`base` lies between the defaults and the first config."""
         logging.getLogger("lightning_fabric").setLevel(logging.WARNING)
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         with warnings.catch_warnings():
@@ -101,7 +102,7 @@ class TrainingConfig(LightningCLI):
                     "prog": f"dtp {command}",
                     "epilog": f"Presets for --config: {', '.join(sorted(presets()))}.",
                 },
-                args=configs_first(arguments),
+                args=[f"--config={json.dumps(base)}"] * bool(base) + configs_first(arguments),
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
@@ -118,6 +119,12 @@ class TrainingConfig(LightningCLI):
         )
         parser.add_argument(
             "--from_scratch", type=bool, default=True, help="Whether a run may start without --init_from."
+        )
+        parser.add_argument(
+            "--inherit",
+            type=bool,
+            default=False,
+            help="Whether the network and window default to --init_from's, with all the data's cameras and state.",
         )
         parser.add_argument(
             "--threads", type=PositiveInt | None, help="CPU threads for the network. By default, one a core."

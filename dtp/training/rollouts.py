@@ -16,6 +16,7 @@ from dtp.evaluation.scores import Score
 from dtp.policy.folders import BEST
 from dtp.policy.policy import Policy
 from dtp.policy.saved import PolicySpec, SavedPolicy, checkpoint_header, read_torch_file
+from dtp.training.module import PolicyModule
 from dtp.training.monitor import TrainingMonitor, publish, step_is_over
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,8 @@ class Rollouts(Callback):
 
     def _score(self, trainer: Trainer, module: LightningModule) -> float:
         config, step = self._config, trainer.global_step
-        weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+        assert isinstance(module, PolicyModule)
+        weights = {name: tensor.to("cpu", copy=True) for name, tensor in module.policy_state().items()}
         checkpoint = {"dtp": checkpoint_header(self._spec), "state_dict": weights, "global_step": step}
         saved = SavedPolicy.from_checkpoint(checkpoint, f"step {step}")
         policy = Policy(saved, device=module.device, dataset=self._dataset, compile=False, trust=True)

@@ -14,25 +14,49 @@ from dtp.policy.saved import PolicySpec, SavedPolicy
 log = logging.getLogger(__name__)
 
 
-def initialise(network: Network, spec: PolicySpec, earlier: SavedPolicy | None) -> None:
-    """Encoders that `earlier` does not fill completely start from their pretrained weights."""
-    own, offered = network.state_dict(), earlier.weights if earlier else {}
+def initialise(network: Network, spec: PolicySpec, earlier: SavedPolicy | None) -> list[str]:
+    """Returns the weights that `earlier` lacks. Encoders that it does not fill start from their pretrained ones."""
+    own, offered = network.state_dict(), _offered(earlier, spec) if earlier else {}
     fitting = {name: tensor for name, tensor in offered.items() if name in own and tensor.shape == own[name].shape}
-    new = [name for name in own if name not in fitting]
     if earlier is not None and not any(name.startswith("trunk.blocks.") for name in fitting):
         listed = "".join(f"\n  {line}" for line in differences(earlier.spec.network, spec.network, "network")[:12])
         raise InputError(f"The trunk of {earlier.source} does not fit this network. Use its sizes:{listed}")
+    resized = {
+        name: _overlap(offered[name], own[name])
+        for name in own
+        if name.startswith("head.") and name not in fitting and name in offered and offered[name].ndim == own[name].ndim
+    }
+    new = [name for name in own if name not in fitting | resized]
     for prefix, encoder in network.encoders().items():
-        if any(name.startswith(f"{prefix}.") for name in new):
+        if any(name.startswith(f"{prefix}.") and not name.startswith(f"{prefix}.depth.") for name in new):
             encoder.load_pretrained()
-    if earlier is None:
-        return
-    network.load_state_dict(fitting, strict=False)
-    log.info("Starting from the weights of %s, with a new optimiser.", earlier.source)
-    log.info("  Loaded: %s", _summary(fitting, own))
-    log.info("  New: %s", _summary(new, own))
-    log.info("  Not used: %s", _summary((name for name in offered if name not in fitting), offered))
-    log.info("  Changed:%s", "".join(f"\n    {line}" for line in _changes(earlier.spec, spec)) or " nothing")
+    if earlier is not None:
+        network.load_state_dict(fitting | resized, strict=False)
+        log.info("Starting from the weights of %s, with a new optimiser.", earlier.source)
+        log.info("  Loaded: %s", _summary(fitting, own))
+        if resized:
+            log.info("  Resized, keeping the leading rows and columns: %s", ", ".join(resized))
+        log.info("  New: %s", _summary(new, own))
+        log.info("  Not used: %s", _summary((name for name in offered if name not in fitting | resized), offered))
+        log.info("  Changed:%s", "".join(f"\n    {line}" for line in _changes(earlier.spec, spec)) or " nothing")
+    return new
+
+
+def _offered(earlier: SavedPolicy, spec: PolicySpec) -> dict[str, Tensor]:
+    """A new camera gets a copy of the first camera's encoder, whose features the Q-Former has learned to read."""
+    offered, first = dict(earlier.weights), f"vision.{earlier.spec.window.cameras[0]}."
+    for camera in spec.window.cameras:
+        if camera not in earlier.spec.window.cameras:
+            copied = (name for name in earlier.weights if name.startswith(first))
+            offered |= {f"vision.{camera}.{name.removeprefix(first)}": earlier.weights[name] for name in copied}
+    return offered
+
+
+def _overlap(earlier: Tensor, new: Tensor) -> Tensor:
+    """For another action size or horizon. The trunk has learned to denoise the leading columns, whatever they mean."""
+    shared, result = tuple(map(slice, map(min, earlier.shape, new.shape))), new.clone()
+    result[shared] = earlier[shared]
+    return result
 
 
 def _summary(names: Iterable[str], tensors: Mapping[str, Tensor]) -> str:

@@ -85,12 +85,14 @@ class Environment:
         observation, _, _, self._info = self._env.step(action)
         return self._state(observation), bool(self._oracle.get_task_info_for_set(self._start, self._info, {self._task}))
 
-    def render(self, camera: str) -> np.ndarray:
+    def render(self, camera: str) -> tuple[np.ndarray, np.ndarray]:
+        """The colours and the depth."""
         # The first two EGL frames of an environment have no shadows, unlike the dataset's.
         while self._cold:
             self._cameras["gripper"].render()
             self._cold -= 1
-        return np.ascontiguousarray(self._cameras[camera].render()[0], np.uint8)
+        colours, depth = self._cameras[camera].render()
+        return np.ascontiguousarray(colours, np.uint8), depth.astype(np.float32)
 
     def _build(self, scene: str) -> None:
         if self._env is not None:

@@ -60,6 +60,7 @@ class Calvin(Benchmark):
     image_size = 200
     episodes_per_shard = 10
     is_heavy = True
+    depth_cameras = tuple(CAMERAS)
     camera = Camera((2.87146, -2.1666, 2.55516), (-0.02624, -0.03023, 0.392), (0.40414, 0.2263, 0.88626), 10)
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class Calvin(Benchmark):
 
     @property
     def policy_options(self) -> dict[str, int]:  # type: ignore[override]
-        return {"execute": 1, "steps": 10} if self.protocol == "paper" else {}
+        return {"execute": 1, "steps": 10, "ensemble": 0} if self.protocol == "paper" else {}
 
     @functools.cached_property
     def checkout(self) -> Checkout:
@@ -136,6 +137,7 @@ class Calvin(Benchmark):
 class CalvinSimulator(Simulator):
     def __init__(self, benchmark: Calvin) -> None:
         self._benchmark = benchmark
+        self._views: dict[str, tuple[Snapshot, tuple[np.ndarray, np.ndarray]]] = {}
         self._log = tempfile.NamedTemporaryFile(prefix="calvin-", suffix=".log")  # noqa: SIM115 (lives as long as this)
 
     @functools.cached_property
@@ -184,7 +186,16 @@ class CalvinSimulator(Simulator):
 
     def render(self, camera: str, size: int) -> Frame:
         """At the dataset's resolution, whatever the size."""
-        return self._child.call("render", CAMERAS[camera])
+        return self._view(camera)[0]
+
+    def depth(self, camera: str, size: int) -> Float[np.ndarray, "height width"]:
+        return self._view(camera)[1]
+
+    def _view(self, camera: str) -> tuple[np.ndarray, np.ndarray]:
+        """One render gives both the colours and the depth."""
+        if camera not in self._views or self._views[camera][0] is not self.now:
+            self._views[camera] = self.now, self._child.call("render", CAMERAS[camera])
+        return self._views[camera][1]
 
     def robot_state(self) -> Float[np.ndarray, " 15"]:
         return self.now.robot

@@ -38,6 +38,7 @@ class Tabletop(Benchmark):
         state_size=8,
     )
 
+    depth_cameras = ("primary", "wrist")
     camera = Camera((0, -0.27, 0.42), (0, 0.273, -0.42), (0, 0, 1), 50)
 
     def __post_init__(self) -> None:
@@ -84,7 +85,6 @@ class TabletopSimulator(Simulator):
         return np.asarray(Image.fromarray(large).resize((size, size), Image.Resampling.LANCZOS))
 
     def depth(self, camera: str, size: int) -> Float[np.ndarray, "size size"]:
-        """Metres along the camera's axis."""
         return render_depth(self.world, camera, size)
 
     def robot_state(self) -> Float[np.ndarray, " 8"]:

@@ -1,0 +1,150 @@
+"""What each overlay is worth on the tabletop, at equal budgets: python -m benchmarks.ablations --out DIR
+
+Running it again continues, and prints the tables.
+"""
+
+import argparse
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import dtp
+from benchmarks.common import print_table
+from benchmarks.intervals import crossed_mean, geometric_mean, ratio_of_means
+from datamodules.executor import Executor
+from dtp.evaluation.tabletop import Tabletop
+from dtp.inspection.study import Study
+
+EPISODES = 200
+DATA = {
+    "all": (("lift", "push", "place"), 1000),
+    "mixture/lift": (("lift",), 300),
+    "mixture/push": (("push",), 300),
+    "new-task": (("place",), 21),  # One is held out.
+}
+SHORT = {"trainer.max_steps": 1000, "model.optimizer.decay_steps": 1000}
+
+
+@dataclass(frozen=True)
+class Arm:
+    overlays: tuple[str, ...] = ()
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    data: str = "all"
+    starts_from: str | None = None
+    acts_as: str | None = None
+    """The arm whose weights it evaluates, instead of training its own."""
+    acting: Mapping[str, Any] = field(default_factory=dict)
+
+
+ARMS = {
+    "base": Arm(),
+    **{name: Arm((name,)) for name in ("wrist", "state", "depth", "flow", "head-mlp", "head-discrete")},
+    "constant-rate": Arm(("constant-rate",)),
+    "ema": Arm(("ema",)),
+    "ensemble": Arm(acts_as="base", acting={"ensemble": 0.5}),
+    "flow-1-step": Arm(acts_as="flow", acting={"steps": 1}),
+    "flow-4-steps": Arm(acts_as="flow", acting={"steps": 4}),
+    "combined": Arm(("wrist", "state", "depth", "flow", "ema")),
+    "paper": Arm(("paper",)),
+    "shortcuts": Arm(overrides={"data.clip_windows": 4}),
+}
+TRANSFER = {
+    "pretrained": Arm(("wrist", "state"), data="mixture"),
+    "from-scratch": Arm(("wrist", "state"), SHORT, "new-task"),
+    "fine-tuned": Arm(("wrist", "state"), SHORT, "new-task", starts_from="pretrained"),
+}
+
+
+def run_arm(out: Path, job: tuple[int, str]) -> None:
+    (seed, name), runs = job, out / "runs"
+    arm = (ARMS | TRANSFER)[name]
+    run = runs / f"{arm.acts_as or name}-{seed}"
+    if arm.acts_as is None:
+        overrides = {"data.root": out / "shards" / arm.data, "trainer.default_root_dir": run, "seed_everything": seed}
+        origin = {"init_from": runs / f"{arm.starts_from}-{seed}"} if arm.starts_from else {}
+        dtp.fit("ablation", *arm.overlays, overrides={**overrides, **origin, **arm.overrides})
+    if arm.data in DATA:
+        results = out / "results" / f"{name}-{seed}"
+        dtp.evaluate(Tabletop(tasks=DATA[arm.data][0]), run, results, episodes=EPISODES, workers=1, **arm.acting)
+
+
+def learning_curve(run: Path) -> pd.DataFrame:
+    """The validation error by step, with the seconds of training until then, less the first interval's start-up."""
+    metrics = pd.read_csv(run / "metrics.csv").groupby("step").first()
+    seconds = metrics["speed/data_wait_seconds"] / metrics["speed/data_wait_share"]
+    seconds.iloc[0] = seconds.median()
+    return pd.DataFrame({"error": metrics["val/action_error"], "seconds": seconds.cumsum()}).dropna().reset_index()
+
+
+def speed_up(slow: Path, fast: Path) -> pd.Series:
+    """How much sooner one run reaches the lowest validation error that both reach, in steps and in seconds."""
+    curves = [learning_curve(run) for run in (slow, fast)]
+    goal = max(curve.error.min() for curve in curves)
+    first, second = (curve[curve.error <= goal].iloc[0] for curve in curves)
+    return (first / second)[["step", "seconds"]]
+
+
+def report(out: Path, seeds: range) -> None:
+    @functools.cache
+    def studies(name: str) -> list[Study]:
+        return [dtp.load_results(out / "results" / f"{name}-{seed}") for seed in seeds]
+
+    def successes(name: str) -> np.ndarray:
+        return np.array([study.outcomes.success for study in studies(name)], float)
+
+    def gain(name: str, over: str) -> str:
+        return crossed_mean(successes(name) - successes(over)).show("+.1f", 100)
+
+    rows = []
+    for name in ARMS:
+        each = successes(name).mean(1)
+        grasp = pd.concat([study.grasps for study in studies(name)]).error_mm.median()
+        by_seed = ", ".join(f"{100 * rate:.1f}" for rate in each)
+        rows.append([name, f"{100 * each.mean():.1f}", by_seed, gain(name, "base") * (name != "base"), f"{grasp:.1f}"])
+    print_table(
+        ["", "success, %", "by seed", "against the base, with the 95% interval", "median grasp error, mm"], rows
+    )
+
+    sooner = pd.DataFrame([speed_up(out / f"runs/paper-{seed}", out / f"runs/shortcuts-{seed}") for seed in seeds])
+    rates = [f"{100 * successes(name).mean():.1f}%" for name in ("fine-tuned", "from-scratch")]
+    failures = ratio_of_means(1 - successes("combined"), 1 - successes("base"))
+    hypotheses = {
+        "combined: failures, as a share of the base's": failures.show(".2f"),
+        "flow at 2 steps against diffusion at 10, points": gain("flow", "base"),
+        "shortcuts: times sooner than paper, in seconds": geometric_mean(sooner.seconds.to_numpy()).show(".2f"),
+        "shortcuts: times sooner than paper, in steps": geometric_mean(sooner.step.to_numpy()).show(".2f"),
+        "shortcuts against paper, points": gain("shortcuts", "paper"),
+        f"20 demonstrations: pretrained ({rates[0]}) against not ({rates[1]})": gain("fine-tuned", "from-scratch"),
+    }
+    print_table(["", "with the 95% interval"], list(hypotheses.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--seeds", type=int, default=3, choices=range(2, 100), metavar="N")
+    parser.add_argument("--workers", type=int, help="runs at once (default: one for each core)")
+    options = parser.parse_args()
+    out, seeds = options.out, range(options.seeds)
+    for name, (tasks, episodes) in DATA.items():
+        dtp.collect(
+            Tabletop(tasks=tasks),
+            out / "shards" / name,
+            episodes=episodes,
+            depth=name == "all",
+            workers=options.workers,
+        )
+    for dependent in (False, True):
+        names = [name for name, arm in (ARMS | TRANSFER).items() if bool(arm.acts_as or arm.starts_from) == dependent]
+        jobs = [(seed, name) for seed in seeds for name in names]
+        list(Executor(workers=options.workers).map(functools.partial(run_arm, out), jobs))
+    report(out, seeds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+# Overlay: the policy also reads the primary camera's depth. Collect or convert with --depth.
+data:
+  window: {depth: [primary]}

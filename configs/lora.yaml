@@ -1,0 +1,4 @@
+# Overlay, for --init_from: trains low-rank adapters, the head and any new input's layers. Needs the `lora` extra.
+model:
+  lora: {rank: 32}
+  optimizer: {lr: 5.0e-4, backbone_scale: 1.0}

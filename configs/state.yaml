@@ -1,0 +1,3 @@
+# Overlay: the policy also reads the robot's state.
+data:
+  window: {state: true}

@@ -1,0 +1,3 @@
+# Overlay: the policy also sees the wrist camera.
+data:
+  window: {cameras: [primary, wrist]}
