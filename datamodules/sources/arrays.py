@@ -107,6 +107,8 @@ def _prepared(episodes: Iterable[Episode], hold_out_every: int | None) -> Iterat
         try:
             actions = np.asarray(episode.actions, np.float32)
             state = None if episode.state is None else np.asarray(episode.state, np.float32)
+            if any(values.ndim != 2 for values in (actions, state) if values is not None):
+                raise ValueError("expected one row for each step")
         except (ValueError, TypeError) as error:
             raise InputError(f"{episode.name}: its actions and states must be tables of numbers: {error}") from None
         due = hold_out_every is not None and number % hold_out_every == 0

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 from upath import UPath
@@ -17,7 +17,7 @@ from datamodules.recipes.table import misfits
 from datamodules.shards.build import RESTORE_ADVICE, ShardJob, build_shards, share_of
 from datamodules.shards.reader import Shards, finished_shards
 from datamodules.sources.lerobot.files import INFO, LFS_ADVICE, Unusable, survey
-from datamodules.sources.lerobot.meaning import Sample, infer_recipe
+from datamodules.sources.lerobot.meaning import STATE, Sample, infer_recipe
 from datamodules.sources.lerobot.metadata import Entry, Metadata, read_metadata
 from datamodules.sources.lerobot.reader import LeRobotReader
 from datamodules.sources.lerobot.tables import Table
@@ -64,6 +64,7 @@ def convert_lerobot(
             "targets such as joint positions, or `absolute: false` for changes."
         )
     conventions = conventions_for(recipe, schema, cameras)
+    _check_grippers(recipe, sample)
     reader = LeRobotReader(
         location=str(folder), recipe=recipe, conventions=conventions, tasks=metadata.tasks, image_size=image_size
     )
@@ -114,7 +115,10 @@ def _sample(metadata: Metadata, sizes: Mapping[str, int], pointers: list[str]) -
         try:
             with closing(Table(metadata.folder, entry.table)) as table:
                 keys = [key for key in table.plain_columns if key in metadata.info.features or key == "task_index"]
-                steps = table.columns(entry, keys)
+                steps = table.columns(entry, ["timestamp", *(key for key in keys if key in ("action", STATE))])
+                for key in keys:
+                    with suppress(Unusable):  # A column that no recipe could read does not spoil the others.
+                        steps |= table.columns(entry, [key])
         except Unusable as error:
             problems.append(f"episode {entry.index}: {error}")
             continue
@@ -127,6 +131,15 @@ def _sample(metadata: Metadata, sizes: Mapping[str, int], pointers: list[str]) -
         _require(metadata.folder, _files(metadata.episodes, list(metadata.info.features)), sizes, pointers, "")
         raise InputError(f"No episode of {metadata.folder} can be read. {(problems or ['All are empty'])[0]}.")
     return sample
+
+
+def _check_grippers(recipe: Recipe, sample: Sample) -> None:
+    for steps in sample:
+        actions = np.zeros(0)
+        with suppress(ValueError):  # The worker reports a faulty episode.
+            actions = recipe.actions(steps)
+        if len(actions):
+            recipe.action_space.check_grippers(actions, f"Recipe {recipe.name}")
 
 
 def _fields(metadata: Metadata, sample: Sample) -> dict[str, Field]:

@@ -34,6 +34,7 @@ def infer_recipe(name: str, metadata: Metadata, cameras: Sequence[str], sample: 
     if actions:
         names = _column_names(metadata, actions[0], widths)
         pairs = [(steps[actions[0]], steps[states[0]]) for steps in sample] if states else []
+        pairs = [pair for pair in pairs if all(np.isfinite(values).all() for values in pair)]
         absolute = is_absolute(names, pairs)
         if absolute is None:
             doubts.append("Are the actions targets or changes? Neither their names nor the state tell.")

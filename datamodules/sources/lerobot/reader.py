@@ -10,7 +10,6 @@ from upath import UPath
 from datamodules import images
 from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, Episode, Faulty
-from datamodules.errors import InputError
 from datamodules.recipes.recipe import Recipe
 from datamodules.shards.frames import StoredImages, UnusableFrame, shrink_and_encode
 from datamodules.sources.lerobot.files import Unusable
@@ -76,8 +75,6 @@ class LeRobotReader:
             for entry in entries:
                 try:
                     yield self._episode(entry, files)
-                except InputError:
-                    raise
                 except ValueError as error:
                     files.close()  # A decoder that has failed cannot go on to the next episode.
                     reason = error.reason if isinstance(error, Unusable) else "invalid values"
@@ -105,7 +102,6 @@ class LeRobotReader:
         if not (np.isfinite(timestamps).all() and (np.diff(timestamps) >= 0).all()):
             raise Unusable("damaged table", f"its timestamps in {entry.table} are not in order")
         actions, state = recipe.actions(steps), recipe.states(steps)
-        self.conventions.action.check_grippers(actions, f"Recipe {recipe.name}")
         frames = {view: self._frames(entry, key, timestamps, files) for view, key in self.views.items()}
         return Episode(
             name=f"episode {entry.index}",

@@ -1,5 +1,6 @@
 """The frames of a video that belong to an episode's rows, decoded in one pass and shrunk as they come."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -27,7 +28,7 @@ class Video:
         with ExitStack() as stack, self._decoding():
             source = stack.enter_context(open_file(folder, file))
             # Left to guess the format, FFmpeg would also follow a playlist to other files.
-            self._container = stack.enter_context(av.open(source, "r", format="mp4"))
+            self._container = stack.enter_context(av.open(source, "r", format="mp4", metadata_errors="ignore"))
             if not self._container.streams.video or not self._container.streams.video[0].guessed_rate:
                 raise Unusable("damaged video", f"{file} holds no video")
             self._stream = self._container.streams.video[0]
@@ -93,5 +94,8 @@ class Video:
     def _decoding(self) -> Iterator[None]:
         try:
             yield
-        except av.FFmpegError as error:
+        except (av.FFmpegError, OSError) as error:
+            # In a file that is cut short, FFmpeg may seek to before the start.
+            if not isinstance(error, av.FFmpegError) and error.errno != errno.EINVAL:
+                raise
             raise Unusable("damaged video", f"{self.file} is cut short or damaged ({error.strerror})") from None
