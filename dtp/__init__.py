@@ -12,13 +12,27 @@ if TYPE_CHECKING:
     from dtp.inspection.windows import score_windows
     from dtp.policy.policy import Policy
     from dtp.policy.saved import export
+    from dtp.serving.server import Server, serve
     from dtp.training.commands import fit
 
-__all__ = ["Policy", "collect", "compare", "evaluate", "export", "fit", "load_results", "report", "score_windows"]
+__all__ = [
+    "Policy",
+    "Server",
+    "collect",
+    "compare",
+    "evaluate",
+    "export",
+    "fit",
+    "load_results",
+    "report",
+    "score_windows",
+    "serve",
+]
 
 # Imported on first use, so that `dtp --help` and the simulators' processes do not pay for torch.
 _HOMES = {
     "Policy": "policy.policy",
+    "Server": "serving.server",
     "collect": "evaluation.collection",
     "compare": "inspection.comparison",
     "evaluate": "evaluation.runner",
@@ -27,6 +41,7 @@ _HOMES = {
     "load_results": "inspection.study",
     "report": "inspection.report",
     "score_windows": "inspection.windows",
+    "serve": "serving.server",
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dtp.cli import data, demo, policies, rollouts
+from dtp.cli import data, demo, policies, rollouts, serving
 from dtp.cli.shell import Commands, dispatch, run_in_shell
 
 COMMANDS: Commands = {
@@ -17,6 +17,7 @@ COMMANDS: Commands = {
     "export": (policies.export, "Write a run or a checkpoint as a self-contained policy."),
     "eval": (rollouts.evaluate, "Score a policy in a simulator."),
     "report": (rollouts.report, "Explain and compare results, as one HTML page or a table."),
+    "serve": (serving.serve, "Run a policy for robots and other benchmarks, over a WebSocket."),
 }
 
 
