@@ -393,6 +393,14 @@ def test_a_bad_file_is_named(file, data, message, v2, out):
         convert(v2, out, workers=1)
 
 
+def test_damage_inside_a_file_is_named(v3, out):
+    (v3 / SHARED_VIDEO).write_bytes((v3 / SHARED_VIDEO).read_bytes().replace(b"avc1", b"what"))
+    assert f"episode 0: {SHARED_VIDEO} holds no video that FFmpeg can decode" in refusal(v3, out)
+    data = (v3 / EPISODES).read_bytes()
+    (v3 / EPISODES).write_bytes(data[:4] + b"\xff" * (len(data) - 12) + data[-8:])
+    assert f"{EPISODES} is not a whole Parquet file" in refusal(v3, out)
+
+
 def test_a_clone_without_lfs_says_so(v3, out):
     for path in [*v3.rglob("*.parquet"), *v3.rglob("*.mp4")]:
         path.write_bytes(POINTER)

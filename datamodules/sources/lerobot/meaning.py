@@ -23,7 +23,7 @@ ASK_INSTRUCTION = ["REPLACE THIS LIST BY WHAT THE ROBOT DOES"]
 
 def infer_recipe(name: str, metadata: Metadata, cameras: Sequence[str], sample: Sample, fields: str) -> Recipe:
     widths = {key: values.shape[1] for key, values in sample[0].items() if values.ndim == 2}
-    actions = [key for key in ("action", "actions") if key in widths][:1]
+    actions: list[str] = [key for key in ("action", "actions") if key in widths][:1]
     states = [key for key in (STATE, "state") if key in widths][:1]
     doubts = []
 

@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +19,7 @@ from datamodules.errors import InputError
 from datamodules.record import Record
 from datamodules.sources.lerobot.files import INFO, Unusable, fill, open_file
 from datamodules.sources.rlds import HELD_OUT_SHARE, VALIDATION_SPLITS
-from datamodules.storage import names_in
+from datamodules.storage import is_outage, names_in
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 
@@ -155,13 +157,20 @@ def _json_lines(folder: UPath, relative: str) -> list[dict[str, Any]]:
     return [_json(line, f"{relative}, line {number}") for number, line in lines if line.strip()]
 
 
+@contextmanager
+def reading_parquet(file: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:  # Arrow reports most damage as an OSError with no number.
+        if is_outage(error) or getattr(error, "errno", None):
+            raise
+        raise Unusable("damaged table", f"{file} is not a whole Parquet file ({str(error).strip()})") from None
+
+
 def _parquet_rows(folder: UPath, relative: str) -> list[dict[str, Any]]:
-    with open_file(folder, relative) as stream:
-        try:
-            file = pq.ParquetFile(stream)
-            return file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist()
-        except pa.ArrowException as error:
-            raise Unusable("damaged", f"{relative} is not a whole Parquet file ({error})") from None
+    with open_file(folder, relative) as stream, reading_parquet(relative):
+        file = pq.ParquetFile(stream)
+        return file.read([name for name in file.schema_arrow.names if not name.startswith("stats/")]).to_pylist()
 
 
 def _tasks(rows: list[dict[str, Any]]) -> dict[int, str]:

@@ -1,7 +1,6 @@
 """An episode's rows, from a Parquet file that it may share with others."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +9,7 @@ import pyarrow.parquet as pq
 from upath import UPath
 
 from datamodules.sources.lerobot.files import Unusable, inside, open_file
-from datamodules.sources.lerobot.metadata import Entry
-from datamodules.storage import is_outage
+from datamodules.sources.lerobot.metadata import Entry, reading_parquet
 
 IMAGES_AT_ONCE = 16
 
@@ -23,7 +21,7 @@ class Table:
         self.folder, self.file = folder, file
         self._stream = open_file(folder, file)
         try:
-            with self._reading():
+            with reading_parquet(self.file):
                 self._parquet = pq.ParquetFile(
                     self._stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
                 )
@@ -55,7 +53,7 @@ class Table:
     def images(self, entry: Entry, key: str) -> Iterator[bytes]:
         groups, skip = self._place(entry)
         self._require([key])
-        with self._reading():
+        with reading_parquet(self.file):
             batches = self._parquet.iter_batches(IMAGES_AT_ONCE, groups, [key], use_threads=False)
             for row, cell in enumerate(cell for batch in batches for cell in batch[key]):
                 if row >= skip + entry.length:
@@ -86,21 +84,12 @@ class Table:
 
     def _read(self, groups: Sequence[int], keys: list[str]) -> pa.Table:
         self._require(keys)
-        with self._reading():
+        with reading_parquet(self.file):
             return self._parquet.read_row_groups(groups, keys, use_threads=False)
 
     def _require(self, keys: list[str]) -> None:
         if lacking := [key for key in keys if key not in self._parquet.schema_arrow.names]:
             raise Unusable("damaged table", f"{self.file} has no column {lacking[0]!r}")
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (pa.ArrowException, OSError) as error:  # Arrow reports a page that does not inflate as an OSError.
-            if is_outage(error) or getattr(error, "errno", None):
-                raise
-            raise Unusable("damaged table", f"{self.file} is not a whole Parquet file ({error})") from None
 
 
 def _is_list(kind: pa.DataType) -> bool:

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import av
 import numpy as np
@@ -29,16 +30,17 @@ class Video:
             source = stack.enter_context(open_file(folder, file))
             # Left to guess the format, FFmpeg would also follow a playlist to other files.
             self._container = stack.enter_context(av.open(source, "r", format="mp4", metadata_errors="ignore"))
-            if not self._container.streams.video or not self._container.streams.video[0].guessed_rate:
-                raise Unusable("damaged video", f"{file} holds no video")
-            self._stream = self._container.streams.video[0]
+            streams = [each for each in self._container.streams.video if each.codec_context and each.guessed_rate]
+            if not streams:
+                raise Unusable("damaged video", f"{file} holds no video that FFmpeg can decode")
+            self._stream = streams[0]
             self._stream.codec_context.thread_count = 1  # The workers fill the cores.
             self._stream.codec_context.options = {"err_detect": "explode"}  # Otherwise damage is painted over.
             self.close = stack.pop_all().close
         self._period = 1 / float(self._stream.guessed_rate or 1)
         self._decoded = self._container.decode(self._stream)
         self._frame: av.VideoFrame | None = None
-        self._scaler = VideoReformatter()
+        self._scaler, self._converter = VideoReformatter(), VideoReformatter()
 
     def frames(self, span: Span, timestamps: Float[np.ndarray, " step"], size: int, resize: Resize) -> Iterator[Frame]:
         """One for each row. If rows and frames are equally many they pair off, whatever the recorder's clock said."""
@@ -86,9 +88,11 @@ class Video:
 
     def _shrink(self, frame: av.VideoFrame, shape: tuple[int, int]) -> Frame:
         """By the frame's own range and matrix. With none it is BT.601 in video range, which is what LeRobot writes."""
-        return self._scaler.reformat(
-            frame, shape[1], shape[0], "rgb24", interpolation=SCALING, src_color_range=frame.color_range, threads=1
-        ).to_ndarray()
+        options: dict[str, Any] = {"interpolation": SCALING, "src_color_range": frame.color_range, "threads": 1}
+        # Shrinking the planes and then converting them is a third quicker than asking for both at once.
+        planes = "rgb24" if frame.format.is_rgb else "yuv444p"
+        small = self._scaler.reformat(frame, shape[1], shape[0], planes, dst_color_range=frame.color_range, **options)
+        return self._converter.reformat(small, format="rgb24", **options).to_ndarray()
 
     @contextmanager
     def _decoding(self) -> Iterator[None]:
