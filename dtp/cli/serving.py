@@ -43,4 +43,4 @@ def serve(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     options = vars(parser.parse_args(arguments))
     from dtp.serving.server import serve
 
-    serve(**options | {name: dict(options[name]) for name in ("cameras", "depths")})
+    serve(options.pop("policy"), **options | {name: dict(options[name]) for name in ("cameras", "depths")})

@@ -51,5 +51,9 @@ class Card(Record):
         )
 
 
+def is_address(policy: object) -> bool:
+    return isinstance(policy, str) and policy.startswith(("ws://", "wss://"))
+
+
 def digest(plain: object) -> str:
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]

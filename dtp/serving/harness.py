@@ -16,7 +16,7 @@ from datamodules.errors import InputError
 from datamodules.sources.calvin.actions import to_world_frame
 from dtp.policy.policy import Memory
 from dtp.serving.keys import flatten
-from dtp.serving.robots import ROBOTS, for_client
+from dtp.serving.robots import ROBOTS
 from dtp.serving.service import Service, explain, is_set
 from dtp.serving.wire import HARNESS_VERSION, Envelope, numbers, open_envelope, pack_harness, unpack
 
@@ -88,7 +88,7 @@ class _Session:
         action = await service.next_action(memory)
         if pose is not None:
             action = np.append(to_world_frame(pose, action[:6]), action[6:])
-        return for_client(action, self._conventions, self._gripper)
+        return service.for_client(action, self._gripper)
 
     def _greet(self, payload: Mapping[str, Any]) -> dict[str, Any]:
         """The harness's client drops the text of an error that answers `hello`, so a refusal waits for a step."""

@@ -1,5 +1,6 @@
 """Finds the policy's inputs among a client's keys. The protocols fix none, so these are their clients' conventions."""
 
+import functools
 import logging
 import math
 import re
@@ -29,6 +30,7 @@ DROID_STATE = ("observation/joint_position", "observation/gripper_position")
 STATE_KEYS = (("observation/state",), ("observation.state",), ("state",), ("states",), DROID_STATE)
 PROMPT_KEYS = ("prompt", "task_description")
 MAX_PROMPT_CHARACTERS = 1000
+MAX_KEY_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,12 @@ class Step:
 
 def flatten(observation: Mapping[Any, Any]) -> dict[str, Any]:
     """A map within the observation adds its keys after a dot: `images.cam_high`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in observation.items():
-        inner = {f".{_text(name)}": each for name, each in value.items()} if isinstance(value, dict) else {"": value}
-        flat |= {_text(key) + name: each for name, each in inner.items()}
+        if isinstance(value, dict):
+            flat |= {f"{_text(key)}.{_text(name)}": each for name, each in value.items()}
+        else:
+            flat[_text(key)] = value
     return flat
 
 
@@ -68,8 +72,11 @@ class Keys:
     def read(self, flat: Mapping[str, Any]) -> list[Step]:
         """One step; or, if the pictures have a leading axis of time, the policy's whole history, oldest first."""
         window, size = self._window, self._conventions.state_size
-        arrays = {key: value for key, value in flat.items() if isinstance(value, Picture) and len(value.shape) >= 2}
-        pictures = {key: value for key, value in arrays.items() if len(value.shape) > 2 and "depth" not in key}
+        pictures = {
+            key: value
+            for key, value in flat.items()
+            if isinstance(value, Picture) and len(value.shape) > 2 and "depth" not in key
+        }
         images = {role: self._camera(role, pictures, flat) for role in window.cameras}
         depths = {role: self._depth(role, flat) for role in window.depth}
         instruction, state = self._instruction(flat), self._state(flat) if window.state else None
@@ -96,13 +103,7 @@ class Keys:
     def _camera(self, role: str, pictures: Mapping[str, Picture], flat: Mapping[str, Any]) -> Picture:
         if (key := self._options.cameras.get(role)) is not None:
             return _array_at(key, flat, f"camera {role!r}")
-        names = {key: re.split(r"[./]", key)[-1] for key in pictures}
-        usual = (f"cam_{role}", f"{role}_image", *CAMERA_NAMES.get(role, ()))
-        found = [key for key in names if names[key] == role] or [key for key in names if names[key] in usual]
-        if not found and len(names) == len(self._window.cameras) == 1:
-            # The only picture, for the only camera, unless its name says that it is another view.
-            others = {name for other, own in CAMERA_NAMES.items() for name in (other, *own)}
-            found = [key for key, name in names.items() if name not in others and not re.search("wrist|hand", name)]
+        found = _keys_of(role, tuple(pictures), len(self._window.cameras) == 1)
         if len(found) != 1:
             raise InputError(
                 f"{'More than one' if found else 'No'} picture is named as camera {role!r}. The observation has "
@@ -170,6 +171,18 @@ def without_letterbox(frame: np.ndarray) -> np.ndarray:
     return frame
 
 
+@functools.lru_cache(32)
+def _keys_of(role: str, keys: tuple[str, ...], is_only_camera: bool) -> list[str]:
+    names = {key: re.split(r"[./]", key)[-1] for key in keys}
+    usual = (f"cam_{role}", f"{role}_image", *CAMERA_NAMES.get(role, ()))
+    found = [key for key in keys if names[key] == role] or [key for key in keys if names[key] in usual]
+    if not found and is_only_camera and len(keys) == 1:
+        # The only picture, for the only camera, unless its name says that it is another view.
+        others = {name for other, own in CAMERA_NAMES.items() for name in (other, *own)}
+        found = [key for key, name in names.items() if name not in others and not re.search("wrist|hand", name)]
+    return found
+
+
 def _channels_last(picture: Picture) -> Picture:
     if isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.shape[0] == 3 != picture.shape[2]:
         return picture.transpose(1, 2, 0)
@@ -183,6 +196,8 @@ def _array_at(key: str, flat: Mapping[str, Any], what: str) -> Picture:
 
 
 def _text(key: str | bytes) -> str:
+    if len(key) > MAX_KEY_CHARACTERS:
+        raise InputError(f"A key has {len(key):,} characters, and the limit is {MAX_KEY_CHARACTERS}.")
     return key.decode(errors="replace") if isinstance(key, bytes) else key
 
 

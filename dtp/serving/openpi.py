@@ -15,7 +15,7 @@ from datamodules.errors import InputError
 from dtp.policy.policy import Memory
 from dtp.serving.card import ROWS
 from dtp.serving.keys import DROID_STATE, Step, flatten, without_letterbox
-from dtp.serving.robots import DROID_CHUNK, DROID_GRIPPER, OPENING, for_client
+from dtp.serving.robots import DROID_CHUNK, DROID_GRIPPER, OPENING
 from dtp.serving.rows import Rows
 from dtp.serving.service import Service, explain, is_set
 from dtp.serving.wire import pack_openpi, unpack
@@ -76,7 +76,7 @@ class _Session:
         await service.observe(self._memory, steps)
         chunk = (await service.next_action(self._memory))[None] if stepwise else await service.chunk(self._memory)
         self._answered = time.monotonic()
-        return for_client(chunk[:length], policy.conventions, service.options.gripper or gripper)
+        return service.for_client(chunk[:length], service.options.gripper or gripper)
 
     def _droid_length(self, stepwise: bool) -> int:
         policy, (length, size) = self._service.policy, DROID_CHUNK

@@ -1,14 +1,8 @@
 """What existing clients expect of an action. The robot that a policy was trained for decides which applies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-from jaxtyping import Float
-
-from datamodules.conventions import Conventions
-from datamodules.errors import InputError
 
 OPENING = (0.0, 1.0)
 """A gripper's values for closed and for open, as dtp has them."""
@@ -53,14 +47,3 @@ ROBOTS = {
 
 DROID_GRIPPER, DROID_CHUNK = (1.0, 0.0), (10, 8)
 """openpi's DROID client asserts this shape: seven joint velocities and the gripper."""
-
-
-def for_client(
-    actions: Float[np.ndarray, "*step action"], conventions: Conventions, gripper: Sequence[float]
-) -> Float[np.ndarray, "*step action"]:
-    """Grippers that are in their dataset's own units stay so."""
-    closed, opened = gripper
-    sent = np.where(conventions.action.grippers, closed + (opened - closed) * actions, actions).astype(np.float32)
-    if not np.isfinite(sent).all():
-        raise InputError("The action is not finite, and was not sent.")
-    return sent

@@ -31,7 +31,8 @@ class Service:
         self.robot = ROBOTS.get(policy.conventions.robot, Robot())
         if options.prompt is not None:
             check_instruction(check_prompt(options.prompt))
-        if options.gripper and not any(policy.conventions.action.grippers):
+        self._grippers = np.array(policy.conventions.action.grippers)
+        if options.gripper and not self._grippers.any():
             raise InputError("--gripper does not apply: no column of this policy's actions is an opening from 0 to 1.")
         self.batcher = Batcher(policy, options.max_batch)
 
@@ -63,6 +64,14 @@ class Service:
         except InputError as error:  # Its text names the policy's folder.
             log.error("%s", error)
             raise InputError("The policy gave an action that is not finite, and it was not sent.") from None
+
+    def for_client(self, actions: np.ndarray, gripper: Sequence[float]) -> np.ndarray:
+        """With the client's values for closed and open. Grippers that are in their dataset's own units stay so."""
+        closed, opened = gripper
+        sent = np.where(self._grippers, closed + (opened - closed) * actions, actions).astype(np.float32)
+        if not np.isfinite(sent).all():
+            raise InputError("The action is not finite, and was not sent.")
+        return sent
 
     def _observe(self, memory: Memory, steps: Sequence[Step]) -> None:
         for step in steps:

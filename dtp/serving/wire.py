@@ -22,6 +22,7 @@ MAX_VALUES = 100_000
 """In a message's lists and maps, where one byte can become a Python object. An array counts as a few."""
 HARNESS_VERSION = 1
 
+_LARGEST = float(np.finfo(np.float32).max)
 _NUMBER_TYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248])")
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 
@@ -105,7 +106,7 @@ def numbers(value: object, what: str) -> np.ndarray:
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{what} must be an array of numbers, got {type(value).__name__}.")
-    if not (np.abs(array := array.astype(np.float64)) <= np.finfo(np.float32).max).all():
+    if not (np.abs(array := array.astype(np.float64)) <= _LARGEST).all():
         raise InputError(f"{what} is not finite.")
     return array
 

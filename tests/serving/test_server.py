@@ -132,6 +132,18 @@ def test_waiting_clients_share_a_batch_keep_their_histories_and_health_answers_m
         np.testing.assert_allclose(actions.result(), acted(policy, steps), atol=1e-5)
 
 
+@pytest.mark.gpu
+def test_on_a_gpu_padded_batches_keep_their_histories():
+    policy, episodes = random_policy(device="cuda"), [episode(7, 10 * n, f"do task {n}") for n in range(6)]
+    with Server(policy, port=0, max_batch=8) as server, ThreadPoolExecutor(6) as pool:
+        played = list(pool.map(lambda steps: through_openpi(server, steps), episodes))
+
+    local = np.array([acted(policy, steps) for steps in episodes])
+    distances = np.abs(np.array(played)[:, None] - local).mean((2, 3))
+    assert distances.argmin(1).tolist() == list(range(6))
+    np.testing.assert_allclose(played, local, atol=0.05)  # Rounded to bfloat16, in batches of other sizes.
+
+
 def test_a_non_finite_action_is_never_sent_and_fails_no_other_row(policy, server, held, monkeypatch):
     observe = policy.observe
 
