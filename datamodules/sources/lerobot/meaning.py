@@ -15,6 +15,7 @@ from datamodules.sources.lerobot.reader import instructions_in
 Sample: TypeAlias = Sequence[Mapping[str, np.ndarray]]
 """The columns of a few episodes."""
 
+ACTIONS: tuple[str, ...] = ("action", "actions")
 STATE = "observation.state"
 # Neither placeholder is a valid value, so a draft cannot be used as it is.
 ASK_ABSOLUTE = "TRUE FOR TARGETS SUCH AS JOINT POSITIONS, FALSE FOR CHANGES"
@@ -23,7 +24,7 @@ ASK_INSTRUCTION = ["REPLACE THIS LIST BY WHAT THE ROBOT DOES"]
 
 def infer_recipe(name: str, metadata: Metadata, cameras: Sequence[str], sample: Sample, fields: str) -> Recipe:
     widths = {key: values.shape[1] for key, values in sample[0].items() if values.ndim == 2}
-    actions: list[str] = [key for key in ("action", "actions") if key in widths][:1]
+    actions = [key for key in ACTIONS if key in widths][:1]
     states = [key for key in (STATE, "state") if key in widths][:1]
     doubts = []
 
