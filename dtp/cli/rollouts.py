@@ -4,7 +4,7 @@ import os
 import re
 from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from datamodules.errors import InputError
 from dtp.cli.data import add_executor_options
@@ -44,21 +44,25 @@ def _add_benchmark_options(parser: ArgumentParser) -> None:
     )
 
 
-def _take_benchmark(options: Namespace) -> "Benchmark":
+def _take_settings(options: Namespace, name: str, example: str) -> dict[str, Any]:
     import yaml
 
-    from dtp.evaluation.registry import find_benchmark
-
     settings = {}
-    for setting in vars(options).pop("set"):
+    for setting in vars(options).pop(name):
         try:
             key, value = setting.split("=", 1)
             settings[key] = yaml.safe_load(value)
         except (ValueError, yaml.YAMLError):
             raise InputError(
-                f"--set takes KEY=VALUE with a YAML value, such as 'tasks=[lift, push]'; got {setting!r}."
+                f"--{name} takes KEY=VALUE with a YAML value, such as {example!r}; got {setting!r}."
             ) from None
-    return find_benchmark(vars(options).pop("benchmark"), settings)
+    return settings
+
+
+def _take_benchmark(options: Namespace) -> "Benchmark":
+    from dtp.evaluation.registry import find_benchmark
+
+    return find_benchmark(vars(options).pop("benchmark"), _take_settings(options, "set", "tasks=[lift, push]"))
 
 
 def collect(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -81,7 +85,9 @@ def collect(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     _add_benchmark_options(parser)
-    parser.add_argument("--policy", required=True, help="a policy, a run, a checkpoint, or 'scripted' for the expert")
+    parser.add_argument(
+        "--policy", required=True, help="a policy, a run, a checkpoint, ws://HOST:PORT, or 'scripted' for the expert"
+    )
     parser.add_argument("--out", required=True, metavar="RESULTS")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--episodes", type=int, metavar="N", help="default: 200 for tabletop, all 1000 for calvin")
@@ -103,10 +109,18 @@ def evaluate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
         "--ensemble", type=float, metavar="W", help="average overlapping chunks, each older one weighing W; 0 is off"
     )
     parser.add_argument("--trust", action="store_true", help="let the policy import classes from outside dtp")
+    parser.add_argument(
+        "--remote",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="adapts somebody else's served policy: name, protocol, cameras, image_size, channels_first, state, "
+        "columns, scale, gripper, frame, timeout",
+    )
     options = parser.parse_args(arguments)
     from dtp.evaluation.runner import evaluate
 
-    evaluate(_take_benchmark(options), **vars(options))
+    evaluate(_take_benchmark(options), remote=_take_settings(options, "remote", "gripper=[1, -1]"), **vars(options))
 
 
 def report(parser: ArgumentParser, arguments: Sequence[str]) -> None:

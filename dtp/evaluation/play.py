@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from multiprocessing.connection import wait
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,25 +15,26 @@ from datamodules.order import mix
 from dtp.evaluation.benchmark import Benchmark
 from dtp.evaluation.rollout import Needs, Request, Rollout
 from dtp.evaluation.workers import Worker
+from dtp.serving.remote import RemotePolicy
 
 if TYPE_CHECKING:
-    from dtp.policy.policy import Memory, Policy
+    from dtp.policy.policy import Policy
 
 BATCH_SIZE = 32
 HEAVY_WORKERS = 16
 """The most simulators of a heavy benchmark that are started by default."""
 
 
-def default_batch_size(benchmark: Benchmark, policy: Policy | None, episodes: int) -> int:
+def default_batch_size(benchmark: Benchmark, policy: Policy | RemotePolicy | None, episodes: int) -> int:
     """With one simulator a worker, most rows of a batch are empty. That is free on a GPU, and waste on a CPU."""
     if benchmark.is_heavy:
-        return min(episodes, HEAVY_WORKERS) if policy and policy.device.type == "cuda" else 1
+        return min(episodes, HEAVY_WORKERS) if policy and str(policy.device) != "cpu" else 1
     return min(episodes, BATCH_SIZE)
 
 
 def play(
     benchmark: Benchmark,
-    policy: Policy | None,
+    policy: Policy | RemotePolicy | None,
     episodes: Sequence[int],
     *,
     seed: int,
@@ -76,7 +77,7 @@ def play(
                     requests.pop(episode, None)
                     waiting.release(episode)
                     if planner:
-                        planner.memories.pop(episode)
+                        planner.forget(episode)
                     yield answer
 
 
@@ -107,12 +108,19 @@ class _Waiting:
 class Planner:
     """Answers requests for chunks, keeping the policy's memory of each episode."""
 
-    def __init__(self, policy: Policy, benchmark: Benchmark, seed: int, batch_size: int) -> None:
+    def __init__(self, policy: Policy | RemotePolicy, benchmark: Benchmark, seed: int, batch_size: int) -> None:
         self._policy, self._keeps_history, self._seed, self._rows = policy, benchmark.keeps_history, seed, batch_size
-        self.memories: dict[int, Memory] = {}
+        self.memories: dict[int, Any] = {}
+        """Each is what the policy's `begin` returned."""
 
-    def observe(self, request: Request) -> Memory:
+    def forget(self, episode: int) -> None:
+        memory = self.memories.pop(episode, None)
+        if memory is not None and isinstance(self._policy, RemotePolicy):
+            self._policy.end(memory)
+
+    def observe(self, request: Request) -> Any:
         if request.is_first and not (self._keeps_history and request.task):
+            self.forget(request.episode)
             self.memories[request.episode] = self._policy.begin(noise_seed(self._seed, request.episode, request.task))
         for images, state, depths in request.observations:
             self._policy.observe(self.memories[request.episode], images, request.instruction, state, depths)
@@ -120,6 +128,7 @@ class Planner:
 
     def resume(self, episode: int, steps: Sequence[int]) -> None:
         """Takes over an episode whose tasks have had so many steps, with the noise where it would be by now."""
+        assert not isinstance(self._policy, RemotePolicy)
         first = 0 if self._keeps_history else len(steps) - 1
         memory = self.memories[episode] = self._policy.begin(noise_seed(self._seed, episode, first))
         for _ in range(sum(-(-count // self._policy.execute) for count in steps[first:])):

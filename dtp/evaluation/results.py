@@ -19,6 +19,7 @@ from dtp.evaluation.benchmark import Benchmark, Simulator
 from dtp.evaluation.registry import BUILT_IN, find_benchmark
 from dtp.evaluation.rollout import Rollout
 from dtp.evaluation.scores import ChainScore, Score
+from dtp.serving.card import UNSEEN
 
 SCRIPTED = "scripted"
 RESULTS = FolderKind(
@@ -209,6 +210,8 @@ class Results:
             notes.append(
                 "; ".join(filter(None, [*how, execute and f"actions executed of each chunk: {execute}"])) + "."
             )
+        if (policy := self.settings["policy"])["weights"] == UNSEEN:
+            notes.append(f"Served as {policy['name']}: its weights and its training data could not be checked.")
         if self.departures:
             notes.append(f"Not the official protocol: {'; '.join(self.departures)}.")
         return notes

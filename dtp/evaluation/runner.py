@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import json
 import logging
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from datamodules.conventions import Conventions
 from datamodules.errors import InputError, require_at_least, unknown
 from datamodules.executor import Executor
 from datamodules.folder import read_manifest
 from datamodules.storage import Location, locate, locate_on_disk
 from datamodules.text import progress
+from datamodules.window import Window
 from dtp.evaluation.benchmark import Benchmark
 from dtp.evaluation.play import default_batch_size, play
 from dtp.evaluation.registry import describe_benchmark, find_benchmark, require_expert
 from dtp.evaluation.results import RESULTS, SCRIPTED, Results, finish_results, stored_episodes, write_rollout
 from dtp.evaluation.rollout import Rollout
+from dtp.serving.card import Card, is_address
+from dtp.serving.remote import RemotePolicy
 
 if TYPE_CHECKING:
     from dtp.policy.policy import Policy
@@ -42,28 +44,48 @@ def evaluate(
     workers: int | None = None,
     batch_size: int | None = None,
     ray: str | None = None,
+    remote: Mapping[str, Any] | None = None,
     **loading: Any,
 ) -> Results:
-    """Scores a policy, or `"scripted"` for the benchmark's expert. `loading` goes to `Policy.load`."""
+    """Scores a policy, a `ws://` address that serves one, or `"scripted"` for the benchmark's expert.
+
+    `loading` goes to `Policy.load`. `remote` adapts somebody else's served policy: see `RemoteOptions`.
+    """
     benchmark, path = find_benchmark(benchmark), locate_on_disk(out, "Results")
     wanted = _numbers(benchmark, episodes)
     require_at_least(1, batch_size=batch_size, workers=workers)
     require_at_least(0, seed=seed)
     facts = benchmark.probe()
-    benchmark, loaded = _load(benchmark, policy, loading)
-    if batch_size is None:
-        earlier = read_manifest(locate(path))
-        batch_size = (earlier and earlier.settings.get("batch_size")) or default_batch_size(
-            benchmark, loaded, len(wanted)
-        )
-    settings = {
-        "benchmark": describe_benchmark(benchmark),
-        "policy": _identity(loaded),
-        "seed": seed,
-        "batch_size": batch_size,
-    }
+    given = {name: value for name, value in loading.items() if value is not None and value is not False}
+    if remote and not is_address(policy):
+        raise InputError("--remote applies only to a policy that is given as ws://HOST:PORT.")
+    if ray is not None and is_address(policy):
+        raise InputError("--ray does not apply to a served policy. Use --workers.")
 
-    with RESULTS.claim(path, settings) as folder:
+    with ExitStack() as stack:
+        loaded: Policy | RemotePolicy | None
+        if is_address(policy):
+            loaded = stack.enter_context(closing(_connect(benchmark, str(policy), given, remote or {})))
+            benchmark = _fit(benchmark, loaded.window, loaded.card.conventions, f"The policy at {loaded.address}")
+        else:
+            benchmark, loaded = _load(benchmark, policy, given)
+        identity = _identity(loaded)
+        for name, value in benchmark.policy_options.items() if loaded else ():
+            if (own := identity.get(name, 0)) != value:
+                raise InputError(f"This protocol fixes {name} at {value}, got {own}.")
+        if batch_size is None:
+            earlier = read_manifest(locate(path))
+            batch_size = (earlier and earlier.settings.get("batch_size")) or default_batch_size(
+                benchmark, loaded, len(wanted)
+            )
+        settings = {
+            "benchmark": describe_benchmark(benchmark),
+            "policy": identity,
+            "seed": seed,
+            "batch_size": batch_size,
+        }
+
+        folder = stack.enter_context(RESULTS.claim(path, settings))
         stored = stored_episodes(path)
         if not all(episode in wanted for episode in stored):
             raise InputError(
@@ -79,6 +101,7 @@ def evaluate(
             if ray is None:
                 rollouts = play(benchmark, loaded, remaining, seed=seed, batch_size=batch_size, workers=workers)
             else:
+                assert not isinstance(loaded, RemotePolicy)
                 rollouts = _play_on_ray(benchmark, loaded, remaining, settings, Executor(workers=workers, ray=ray))
             with closing(rollouts):
                 for rollout in progress(rollouts, "Evaluating", len(wanted), unit="episode", done=len(stored)):
@@ -138,11 +161,14 @@ def fit_benchmark(spec: PolicySpec, benchmark: Benchmark, dataset: str | None = 
     if dataset not in spec.embodiments:
         raise unknown("dataset", dataset, spec.embodiments)
     own = spec.embodiments[dataset].conventions
+    return _fit(benchmark, spec.window.within(own), own, f"A policy trained on {dataset}"), dataset
+
+
+def _fit(benchmark: Benchmark, window: Window, own: Conventions, title: str) -> Benchmark:
     benchmark = benchmark.fitted_to(own)
     wanted = benchmark.conventions
     compared = {"robot": (own.robot, wanted.robot), "control rate": (own.control_hz, wanted.control_hz)}
     compared |= {f"action {key}": (value, getattr(wanted.action, key)) for key, value in own.action}
-    window = spec.window.within(own)
     if window.state:
         compared["state size"] = (own.state_size, wanted.state_size)
     problems = [
@@ -162,12 +188,19 @@ def fit_benchmark(spec: PolicySpec, benchmark: Benchmark, dataset: str | None = 
     ]
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems)
-        raise InputError(f"A policy trained on {dataset} does not fit {wanted.name}:{listed}")
-    return benchmark, dataset
+        raise InputError(f"{title} does not fit {wanted.name}:{listed}")
+    return benchmark
 
 
-def _load(benchmark: Benchmark, policy: Policy | Location, loading: dict[str, Any]) -> tuple[Benchmark, Policy | None]:
-    given = {name: value for name, value in loading.items() if value is not None and value is not False}
+def _connect(benchmark: Benchmark, url: str, given: dict[str, Any], options: Mapping[str, Any]) -> RemotePolicy:
+    from dtp.serving.client import connect  # Needs the `serve` extra.
+
+    if fixed := sorted(given.keys() - {"execute"}):
+        raise InputError(f"{fixed[0]} cannot be set on a served policy. Set it where the server is started.")
+    return connect(url, benchmark.conventions, options, given.get("execute"))
+
+
+def _load(benchmark: Benchmark, policy: Policy | Location, given: dict[str, Any]) -> tuple[Benchmark, Policy | None]:
     if policy == SCRIPTED:
         if given:
             raise InputError(f"{next(iter(given))} does not apply to the scripted expert.")
@@ -183,35 +216,28 @@ def _load(benchmark: Benchmark, policy: Policy | Location, loading: dict[str, An
     else:
         saved = SavedPolicy.read(policy)
         benchmark, dataset = fit_benchmark(saved.spec, benchmark, given.get("dataset"))
-        options: dict[str, Any] = {**loading, **benchmark.policy_options, **given, "dataset": dataset}
+        options: dict[str, Any] = {**benchmark.policy_options, **given, "dataset": dataset}
         policy = Policy(saved, **options)
-    for name, value in benchmark.policy_options.items():
-        if (own := _identity(policy).get(name, 0)) != value:
-            raise InputError(f"This protocol fixes {name} at {value}, got {own}.")
     return benchmark, policy
 
 
-def _provenance(policy: Policy | None, benchmark: Benchmark) -> dict[str, Any]:
+def _card(policy: Policy | RemotePolicy) -> Card:
+    return policy.card if isinstance(policy, RemotePolicy) else Card.of(policy)
+
+
+def _provenance(policy: Policy | RemotePolicy | None, benchmark: Benchmark) -> dict[str, Any]:
     if policy is None:
         return {}
-    saved = policy.saved
-    how: dict[str, Any] = {"source": saved.source, "step": saved.step, "device": str(policy.device)}
-    if benchmark.conventions.scenes:
-        is_scripted = any(body.conventions.scripted for body in saved.spec.embodiments.values())
-        how |= {"training_scenes": saved.spec.scenes, "scripted_data": is_scripted}
+    card = _card(policy)
+    how = policy.details if isinstance(policy, RemotePolicy) else {"source": policy.saved.source}
+    how = how | {"step": card.step, "device": card.device}
+    if benchmark.conventions.scenes and card.scenes is not None:
+        how |= {"training_scenes": card.scenes, "scripted_data": card.scripted_data}
     return how
 
 
-def _identity(policy: Policy | None) -> dict[str, Any]:
-    if policy is None:
-        return {"weights": SCRIPTED}
-    return {
-        "weights": policy.saved.digest,
-        "spec": hashlib.sha256(json.dumps(policy.saved.spec.plain(), sort_keys=True).encode()).hexdigest()[:16],
-        "dataset": policy.dataset,
-        "execute": policy.execute,
-        "steps": getattr(policy.config.head, "steps", None),
-    } | ({"ensemble": policy.ensemble} if policy.ensemble else {})
+def _identity(policy: Policy | RemotePolicy | None) -> dict[str, Any]:
+    return {"weights": SCRIPTED} if policy is None else _card(policy).identity
 
 
 def recorded_options(identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,6 +83,6 @@ def _start_alike(first: Results, second: Results, episode: int) -> bool:
 
 def _conditions(results: Results) -> dict[str, object]:
     settings = results.settings
-    acting = {key: settings["policy"].get(key) for key in ("execute", "steps")}
+    acting = {key: settings["policy"].get(key) for key in ("execute", "steps", "ensemble", "options")}
     machine = {key: results.details.get(key) for key in ("renderer", "device")}
     return {key: settings[key] for key in ("benchmark", "seed", "batch_size")} | acting | machine

@@ -15,6 +15,7 @@ from dtp.evaluation.results import Results
 from dtp.evaluation.rollout import Rollout
 from dtp.inspection.clips import last_task_clips
 from dtp.inspection.findings import findings, traces
+from dtp.serving.card import is_address
 
 if TYPE_CHECKING:
     from dtp.inspection.figures import Figure
@@ -38,6 +39,11 @@ class Recorded:
 
     def at(self, step: int, policy: Policy | Location | None = None) -> WhatIf:
         """Replays to a step, to ask a policy what it would do there. By default, the one that was evaluated."""
+        if is_address(self.results.details.get("source") if policy is None else policy):
+            raise InputError(
+                "A what-if looks inside the policy, which a server does not allow. Give one that is on this machine: "
+                "`at(step, policy)`."
+            )
         from dtp.inspection.what_if import WhatIf
 
         return WhatIf(self.results, self.rollout, step, policy)
