@@ -3,6 +3,7 @@
 import contextlib
 import io
 import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,10 @@ import timm
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from dtp.model import ClipText
+from dtp.policy.dita import import_dita
+from dtp.policy.saved import SavedPolicy
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, p: float = 0.0, attn_bias: None = None) -> Tensor:
@@ -52,3 +57,10 @@ def authors_network(checkout: Path, action_tokens: int, device: str) -> Any:
             "input_size": "(224, 224)",
         }
         return RobotTransformerNet(None, dropout_rate=0.0, freeze_backbone=False, use_qformer=True, **sizes).to(device)
+
+
+def imported(network: Any) -> SavedPolicy:
+    """The same weights as a dtp policy, with a random text tower."""
+    with tempfile.NamedTemporaryFile(suffix=".pth") as file:
+        torch.save({"parameter": network.state_dict()}, file.name)
+        return import_dita(file.name, "dita-calvin", text=ClipText(pretrained=None))

@@ -13,6 +13,9 @@ from tensorflow_datasets.core import features
 
 from datamodules.executor import available_cores
 from datamodules.text import table
+from dtp.policy.saved import SavedPolicy
+from dtp.training.commands import Job
+from dtp.training.config import as_arguments
 from tests.generated import encode_image, make_schema, photo, random_episode, tensor, write_rlds
 
 
@@ -21,14 +24,14 @@ def use_one_core() -> None:
     torch.set_num_threads(1)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], device: str = "cpu") -> None:
+def hardware(device: str = "cpu") -> str:
     names = [line.split(": ")[1] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line]
-    hardware = (
-        torch.cuda.get_device_name()
-        if device == "cuda"
-        else f"{(names or [platform.machine()])[0]}, cores in use: {available_cores()}"
-    )
-    print(f"\n{hardware}; torch {torch.__version__}\n{table(header, rows)}", flush=True)
+    processor = f"{(names or [platform.machine()])[0]}, cores in use: {available_cores()}"
+    return f"{torch.cuda.get_device_name() if device == 'cuda' else processor}; torch {torch.__version__}"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], device: str = "cpu") -> None:
+    print(f"\n{hardware(device)}\n{table(header, rows)}", flush=True)
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -74,3 +77,11 @@ def write_source(
     write_rlds(folder, schema, {"train": [one_file] * files}, "generated")
     (folder / "recipe.yaml").write_text(RECIPE)
     return folder
+
+
+def write_untrained(configs: Sequence[str], overrides: Mapping[str, object], out: Path) -> Path:
+    """A policy with random weights."""
+    job = Job("fit", as_arguments(configs, overrides))
+    job.module.build(job.data)
+    SavedPolicy(job.module.spec, job.module.network.state_dict(), "untrained").write(out)
+    return out

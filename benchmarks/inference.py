@@ -1,18 +1,15 @@
 """One chunk of 10 actions from 10 DDIM steps: `Policy.act` beside the authors' `inference`, with the same weights."""
 
 import argparse
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.authors import authors_network
+from benchmarks.authors import authors_network, imported
 from benchmarks.common import median_seconds, print_table
 from dtp import Policy
-from dtp.model import ClipText
-from dtp.policy.dita import import_dita
 from tests.generated import photo
 
 INSTRUCTION = "open the drawer"
@@ -26,9 +23,7 @@ def main() -> None:
     options = parser.parse_args()
     device, batch = options.device, options.batch
     theirs = authors_network(options.dita, 11, device).eval()
-    with tempfile.NamedTemporaryFile(suffix=".pth") as file:
-        torch.save({"parameter": theirs.state_dict()}, file.name)
-        saved = import_dita(file.name, "dita-calvin", text=ClipText(pretrained=None))
+    saved = imported(theirs)
 
     # Their evaluation encodes the instruction once a task, so neither side pays for it. Only ours pays for the resize.
     images, text = torch.randn(batch, 2, 3, 224, 224, device=device), torch.randn(batch, 2, 77, 768, device=device)

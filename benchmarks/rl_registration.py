@@ -11,14 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import open3d
 import trimesh
 from scipy.spatial import KDTree
 
 from benchmarks.common import print_table, use_one_core
 from rl_finetune import estimate_goal_flow
 from rl_finetune.clouds import Points
-from rl_finetune.envs.body import transform
+from rl_finetune.envs.body import Body, transform
 from rl_finetune.envs.cameras import see_object
 from rl_finetune.envs.config import TaskConfig
 from rl_finetune.envs.objects import load_objects
@@ -27,6 +26,9 @@ from rl_finetune.envs.simulator import START_RANGE, Simulator
 
 def with_open3d(source: Points, target: Points, tries: int) -> np.ndarray:
     """With the parameters of HACMan's robot code, which makes up to 8 tries."""
+    import open3d
+
+    open3d.utility.set_verbosity_level(open3d.utility.VerbosityLevel.Error)
     search, steps = open3d.geometry.KDTreeSearchParamHybrid, open3d.pipelines.registration
     clouds = [
         open3d.geometry.PointCloud(open3d.utility.Vector3dVector(each - each.mean(0))) for each in (source, target)
@@ -55,6 +57,20 @@ def with_open3d(source: Points, target: Points, tries: int) -> np.ndarray:
     return found
 
 
+def seen_twice(body: Body, random: np.random.Generator) -> tuple[list[Points], list[Points]]:
+    """In two of its stable poses: what the cameras see, and its whole surface."""
+    simulator, clouds, surfaces = Simulator(body, 1.0), [], []
+    surface = trimesh.sample.sample_surface(trimesh.Trimesh(body.vertices, body.faces), 6000, seed=0)[0]
+    for pose in random.choice((body.stable_poses or {})[1.0], 2):
+        simulator.place(simulator.anywhere(pose, START_RANGE, random))
+        simulator.settle(0.1)
+        seen = see_object(simulator, 1500)
+        assert seen is not None
+        clouds.append(seen[0])
+        surfaces.append(transform(surface, simulator.pose))
+    return clouds, surfaces
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--objects", required=True, help="a checkout of HACMan")
@@ -63,22 +79,13 @@ def main() -> None:
     parser.add_argument("--tries", type=int, nargs="*", default=[1, 8], help="of Open3D")
     options = parser.parse_args()
     use_one_core()
-    open3d.utility.set_verbosity_level(open3d.utility.VerbosityLevel.Error)
     methods: dict[str, Callable[[Points, Points], np.ndarray]] = {
         "dtp": lambda *pair: estimate_goal_flow(*pair).transform
     }
     methods |= {f"Open3D, tries: {tries}": functools.partial(with_open3d, tries=tries) for tries in options.tries}
     random, rows = np.random.default_rng(options.seed), {name: list[tuple[bool, float]]() for name in methods}
     for body in load_objects(TaskConfig(split="all"), options.objects) * options.pairs:
-        simulator, clouds, surfaces = Simulator(body, 1.0), [], []
-        surface = trimesh.sample.sample_surface(trimesh.Trimesh(body.vertices, body.faces), 6000, seed=0)[0]
-        for pose in random.choice((body.stable_poses or {})[1.0], 2):
-            simulator.place(simulator.anywhere(pose, START_RANGE, random))
-            simulator.settle(0.1)
-            seen = see_object(simulator, 1500)
-            assert seen is not None
-            clouds.append(seen[0])
-            surfaces.append(transform(surface, simulator.pose))
+        clouds, surfaces = seen_twice(body, random)
         for name, method in methods.items():
             start = time.process_time()
             found = method(*clouds)

@@ -47,6 +47,22 @@ def make_learner(settings: Settings, task: Task, device: torch.device, variant: 
     return learner
 
 
+def paper_settings(algorithm: str, batch: int) -> Settings:
+    return FitConfig(
+        [f"--algorithm={algorithm}", f"--experience.batch_size={batch}", "--experience.warmup_steps=60"]
+    ).settings
+
+
+def collect_batches(settings: Settings, task: Task, learner: ActorCritic) -> tuple[list[Transitions], int]:
+    """The four batches of two environment steps, from random pokes; and the bytes of the whole replay."""
+    with ThreadPoolExecutor() as threads:
+        collector = Collector(task, settings.experience, 0, threads)
+        while not (batches := collector.batches()[:4]):
+            collector.send(learner.agent, 1.0)
+            collector.receive()
+    return batches, collector.replay.rows.nbytes
+
+
 def on(device: torch.device, transitions: Transitions) -> list[dict[str, torch.Tensor]]:
     return [{name: tensor.to(device) for name, tensor in group.items()} for group in fields_of(transitions)]
 
@@ -63,9 +79,12 @@ def encoder_calls(learner: ActorCritic, transitions: Transitions) -> dict[str, C
 def end_to_end(arguments: dict[str, object]) -> float:
     """Steps a second after the warm-up and the recording, with collection, evaluation and checkpoints."""
     with tempfile.TemporaryDirectory() as folder:
-        fit(overrides=arguments | {"trainer.default_root_dir": folder, "trainer.max_steps": 8000})
+        fit(
+            overrides=arguments
+            | {"trainer.default_root_dir": folder, "trainer.max_steps": 3000, "experience.warmup_steps": 1000}
+        )
         with (Path(folder) / "metrics.csv").open() as file:
-            rates = [row["speed/steps_per_second"] for row in csv.DictReader(file) if int(row["step"]) > 4000]
+            rates = [row["speed/steps_per_second"] for row in csv.DictReader(file) if int(row["step"]) > 1500]
     return statistics.harmonic_mean([float(rate) for rate in rates if rate])
 
 
@@ -81,15 +100,10 @@ def main() -> None:
     )
     if device.type == "cpu":
         use_one_core()
-    arguments = [f"--algorithm={options.algorithm}", f"--experience.batch_size={options.batch}"]
-    settings = FitConfig([*arguments, "--experience.warmup_steps=60"]).settings
+    settings = paper_settings(options.algorithm, options.batch)
     task = settings.make_task(options.objects)
     learners = {variant: make_learner(settings, task, device, variant) for variant in variants}
-    with ThreadPoolExecutor() as threads:
-        collector = Collector(task, settings.experience, 0, threads)
-        while not (batches := collector.batches()[:4]):
-            collector.send(learners["dtp"].agent, 1.0)
-            collector.receive()
+    batches, replay_bytes = collect_batches(settings, task, learners["dtp"])
 
     works = {variant: encoder_calls(learner, batches[0]) for variant, learner in learners.items()}
     for variant, learner in learners.items():
@@ -99,7 +113,7 @@ def main() -> None:
         times = median_seconds({variant: works[variant][work] for variant in variants}, repeats, warmup)
         rows += [[f"{work}: {variant}", 1000 * each, times["plain"] / each] for variant, each in times.items()]
     print_table([f"batch {options.batch}", "ms", "speed"], rows, device.type)
-    print(f"A million transitions: {collector.replay.rows.nbytes / 1e9:.2f} GB")
+    print(f"A million transitions: {replay_bytes / 1e9:.2f} GB")
     if device.type == "cuda":
         shared = {"algorithm": options.algorithm, "objects": options.objects, "experience.batch_size": options.batch}
         rates = [[f"compile: {flag}", end_to_end(shared | {"compile": flag})] for flag in (False, True)]

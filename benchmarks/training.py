@@ -12,7 +12,7 @@ from transformers import CLIPTextConfig, CLIPTextModel
 
 import dtp
 from benchmarks.authors import authors_network
-from benchmarks.common import median_seconds, print_table, write_source
+from benchmarks.common import median_seconds, print_table, write_source, write_untrained
 from datamodules import convert
 
 
@@ -44,7 +44,7 @@ def our_rate(shards: Path, overlays: list[str], batch: int, steps: int, device: 
         overrides = {
             "data.root": shards,
             "data.batch_size": batch,
-            "trainer.default_root_dir": run,
+            "trainer.default_root_dir": Path(run, "run"),
             "trainer.accelerator": device,
             "trainer.devices": 1,
             "trainer.max_steps": steps + interval,
@@ -53,6 +53,8 @@ def our_rate(shards: Path, overlays: list[str], batch: int, steps: int, device: 
             "model.network.text.pretrained": None,
             "model.network.vision.pretrained": None,
         }
+        if "lora" in overlays:
+            overrides["init_from"] = write_untrained(["oxe"], overrides, Path(run, "origin"))
         with (dtp.fit("oxe", *overlays, overrides=overrides) / "metrics.csv").open() as file:
             return statistics.median([float(row["speed/windows_per_second"]) for row in csv.DictReader(file)][1:])
 
@@ -62,9 +64,10 @@ def main() -> None:
     parser.add_argument("--dita", type=Path, help="a checkout of RoboDita/Dita; without it, only dtp is timed")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--batch", type=int, help="default: 256 on a GPU, 8 on a CPU")
+    parser.add_argument("--overlays", nargs="*", default=["paper"], help="each is also timed, such as paper or lora")
     options = parser.parse_args()
     device = options.device
-    batch, steps = options.batch or (256 if device == "cuda" else 8), 50 if device == "cuda" else 3
+    batch, steps = options.batch or (256 if device == "cuda" else 8), 30 if device == "cuda" else 3
     rows: list[tuple[str, float, str]] = []
 
     def add(name: str, rate: float) -> None:
@@ -77,10 +80,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source, shards = write_source(Path(scratch, "rlds"), files=4, episodes=40), Path(scratch, "shards")
         convert(source, shards, recipe=source / "recipe.yaml")
-        add("dtp, oxe", our_rate(shards, [], batch, steps, device))
-        add("dtp, oxe with the paper overlay", our_rate(shards, ["paper"], batch, steps, device))
+        for overlay in [None, *options.overlays]:
+            overlays = [overlay] if overlay else []
+            add(" + ".join(["dtp, oxe", *overlays]), our_rate(shards, overlays, batch, steps, device))
     if options.dita:
-        add("the authors' code", authors_rate(options.dita, batch, steps, device))
+        add("the authors' code", authors_rate(options.dita, batch, min(steps, 10), device))
     print_table(
         [f"batch {batch}", "windows/s", "speed", "GPU memory"],
         [[name, rate, f"{rate / rows[-1][1]:.2f}x", memory] for name, rate, memory in rows],

@@ -37,8 +37,7 @@ class ClipSource:
         self.shards, self.catalogue, self.window = shards, shards.catalogue, window.within(conventions)
         self.actions = embodiment.action_normaliser(clip=clip_actions)
         self.states = embodiment.state_normaliser() if self.window.state else None
-        self.held = self.actions.grippers | bool(conventions.action.absolute)
-        """The columns that stay as they were when the robot rests. The others are then zero."""
+        self.held = np.array(conventions.action.held)
         self._views = {
             camera: (conventions.all_views.index(camera), list(itertools.accumulate(conventions.cameras[camera])))
             for camera in self.window.cameras
@@ -93,6 +92,7 @@ class ClipLoader:
         state = np.zeros((len(clips), len(raw[0].state), self.state_size), np.float32)
         for dataset in np.unique(datasets):
             source, own = self.sources[dataset], np.flatnonzero(datasets == dataset)
+            # Past the end the robot rests: changes are zero, and targets and grippers stay as they were.
             actions[own] = source.actions.normalise(actions[own]) * (inside[own, :, None] | source.held)
             if source.states is not None:
                 values = source.states.normalise(np.stack([raw[index].state for index in own]))

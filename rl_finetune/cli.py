@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dtp.cli.shell import Commands, dispatch, run_in_shell
-from rl_finetune import require_extra
+from rl_finetune.extra import require_extra
 
 
 def demo(parser: ArgumentParser, arguments: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm, silu
 
 from datamodules.errors import require_positive
-from dtp.model.blocks import Block
+from dtp.model.blocks import Block, silent_linear
 from dtp.model.denoising import Predictor
 from dtp.model.diffusion import Diffusion, DiffusionHead
 from dtp.model.interfaces import Head
@@ -26,18 +26,21 @@ class MlpDiffusion(Diffusion):
         return MlpDiffusionHead(self, width, action_size, action_tokens)
 
 
+def _adaptive_norm(hidden: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return layer_norm(hidden, hidden.shape[-1:]) * (1 + scale) + shift
+
+
 class _AdaptiveBlock(Block):
     """A residual MLP whose norm and gate depend on a condition. It starts as the identity (Peebles and Xie, 2023)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.modulation, self.up, self.down = (nn.Linear(width, outputs) for outputs in (3 * width, width, width))
-        nn.init.zeros_(self.modulation.weight)
-        nn.init.zeros_(self.modulation.bias)
+        self.modulation = silent_linear(width, 3 * width)
+        self.up, self.down = nn.Linear(width, width), nn.Linear(width, width)
 
     def compute(self, hidden: Tensor, condition: Tensor) -> Tensor:
         shift, scale, gate = self.modulation(condition).chunk(3, -1)
-        return hidden + gate * self.down(silu(self.up(layer_norm(hidden, hidden.shape[-1:]) * (1 + scale) + shift)))
+        return hidden + gate * self.down(silu(self.up(_adaptive_norm(hidden, shift, scale))))
 
 
 class MlpDiffusionHead(DiffusionHead):
@@ -46,6 +49,7 @@ class MlpDiffusionHead(DiffusionHead):
         self.queries = nn.Parameter(torch.randn(action_tokens, width))
         self.time, self.condition = nn.Linear(width, width), nn.Linear(width, width)
         self.blocks = nn.ModuleList(_AdaptiveBlock(width) for _ in range(config.layers))
+        self.modulation = nn.Linear(width, 2 * width)
 
     def predictor(self, trunk: Trunk, prefix: Prefix, draws: int, tokens: int) -> Predictor:
         seen = self.condition(trunk.answer(prefix, self.queries))[:, None]
@@ -55,6 +59,6 @@ class MlpDiffusionHead(DiffusionHead):
             hidden, condition = self.embed(noisy), silu(seen + time)
             for block in self.blocks:
                 hidden = block(hidden, condition)
-            return self.output(hidden)
+            return self.output(_adaptive_norm(hidden, *self.modulation(condition).chunk(2, -1)))
 
         return predict

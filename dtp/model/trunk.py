@@ -38,7 +38,7 @@ class Prefix(NamedTuple):
     valid: Bool[Tensor, "batch token"]
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     cos: Float[Tensor, "batch token 1 channel"]
     sin: Float[Tensor, "batch token 1 channel"]
     """Negated in the first half of the channels, so that rotating the halves is one roll."""
@@ -64,7 +64,7 @@ class TrunkBlock(Block):
         self.down = nn.Linear(config.hidden, config.width, bias=False)
 
     def compute(
-        self, tokens: Tensor, layout: _Layout, past: tuple[Tensor, Tensor] | None, keys_only: bool
+        self, tokens: Tensor, layout: Layout, past: tuple[Tensor, Tensor] | None, keys_only: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.qkv(self.attention_norm(tokens)).unflatten(-1, (3 * self.heads, -1))
         turning, value = heads.split([2 * self.heads, self.heads], 2)
@@ -106,7 +106,7 @@ class Trunk(nn.Module):
         if valid is None:
             valid = tokens.new_ones(tokens.shape[:2], dtype=torch.bool)
         earlier = valid[:, :0] if prefix is None else _repeat(prefix.valid, len(tokens))
-        layout, tokens = self._layout(earlier, valid, branches=1), tokens.float()
+        layout, tokens = self.layout(earlier, valid, branches=1), tokens.float()
         keys, values = [], []
         for layer, block in enumerate(self.blocks):
             past = None if prefix is None else (prefix.keys[layer], prefix.values[layer])
@@ -121,7 +121,7 @@ class Trunk(nn.Module):
 
         Each branch continues the prefix as if it were alone.
         """
-        layout = self._layout(prefix.valid, prefix.valid.new_ones(len(prefix.valid), length), branches)
+        layout = self.layout(prefix.valid, prefix.valid.new_ones(len(prefix.valid), length), branches)
 
         def run(tokens: Tensor) -> Tensor:
             tokens = tokens.flatten(1, 2).float()
@@ -135,7 +135,7 @@ class Trunk(nn.Module):
         """The outputs for the same few tokens after each prefix."""
         return self.continuation(prefix, 1, len(queries))(queries.expand(len(prefix.valid), 1, -1, -1))[:, 0]
 
-    def _layout(self, earlier: Tensor, valid: Tensor, branches: int) -> _Layout:
+    def layout(self, earlier: Tensor, valid: Tensor, branches: int) -> Layout:
         length = valid.shape[1]
         positions = (earlier.sum(1, keepdim=True) + valid.cumsum(1) - 1).repeat(1, branches)
         angles = positions[:, :, None, None] * self.frequencies
@@ -143,4 +143,4 @@ class Trunk(nn.Module):
         causal = (index[:, None] >= index) & (index[:, None] // length == index // length)
         own = causal & (valid.repeat(1, branches)[:, None] | (index[:, None] == index))
         visible = torch.cat([earlier[:, None].expand(-1, len(index), -1), own], 2)
-        return _Layout(angles.cos(), angles.sin(), torch.where(visible[:, None], 0.0, -torch.inf))
+        return Layout(angles.cos(), angles.sin(), torch.where(visible[:, None], 0.0, -torch.inf))

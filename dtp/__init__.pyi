@@ -1,0 +1,11 @@
+from .evaluation.collection import collect as collect
+from .evaluation.runner import evaluate as evaluate
+from .inspection.comparison import compare as compare
+from .inspection.report import report as report
+from .inspection.study import load_results as load_results
+from .inspection.windows import score_windows as score_windows
+from .policy.policy import Policy as Policy
+from .policy.saved import export as export
+from .serving.server import Server as Server
+from .serving.server import serve as serve
+from .training.commands import fit as fit

@@ -1,0 +1,12 @@
+from .curves import plot as plot
+from .demonstrations import collect as collect
+from .evaluation import evaluate as evaluate
+from .real.perception import Bin as Bin
+from .real.perception import DepthImage as DepthImage
+from .real.policy import PokingPolicy as PokingPolicy
+from .real.policy import export as export
+from .real.registration import estimate_goal_flow as estimate_goal_flow
+from .runs import load_run as load_run
+from .training import fit as fit
+from .training import pretrain as pretrain
+from .viewer import view_episode as view_episode
