@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -75,8 +76,13 @@ class Executor:
                     raise error.cause from None
 
 
+def _start_worker(parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process. The parent decides when to stop.
+    die_with_parent(parent)
+
+
 def _on_pool(function: Callable[[Piece], Result], pieces: Sequence[Piece], workers: int) -> Iterator[Result]:
-    pool = loky.ProcessPoolExecutor(workers, initializer=die_with_parent, initargs=(os.getpid(),), env=ONE_THREAD)
+    pool = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),), env=ONE_THREAD)
     try:
         for future in as_completed([pool.submit(function, piece) for piece in pieces]):
             yield future.result()

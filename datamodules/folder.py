@@ -4,8 +4,9 @@ import fcntl
 import fnmatch
 import json
 import os
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from upath import UPath
 
 from datamodules.errors import InputError
 from datamodules.record import Record
-from datamodules.storage import TEMPORARY_SUFFIX, Location, is_local, locate, names_in, write_bytes
+from datamodules.storage import Location, is_local, locate, names_in, remove_leftovers, write_bytes
 
 MANIFEST = "dtp.json"
+_CLAIMS: dict[Path, threading.Lock] = {}
+"""A record lock does not keep out another thread of the same process."""
 
 
 class Manifest(Record):
@@ -113,11 +116,18 @@ class FolderKind:
             raise InputError(f"{path} already holds {clashes[0]}, which dtp did not write. Choose another folder.")
 
     def _hint(self, path: UPath) -> str:
-        if is_local(path):
-            for nearby in [path.parent, *(path / name for name in names_in(path)[:100])]:
-                if (manifest := read_manifest(nearby)) and manifest.kind == self.name:
-                    return f"Did you mean {nearby}?"
-        return f"Check the location, or make one with `{self.command}`."
+        near = folders_near(path, self.name)
+        return f"Did you mean {near[0]}?" if near else f"Check the location, or make one with `{self.command}`."
+
+
+def folders_near(path: UPath, *kinds: str) -> list[UPath]:
+    """dtp's folders in `path`, or up to two levels above it: those of these kinds, if any are named."""
+    found = []
+    for nearby in [*(path / name for name in names_in(path)[:100]), *path.parents[:2]] if is_local(path) else ():
+        with suppress(InputError, OSError):
+            if (manifest := read_manifest(nearby)) and (not kinds or manifest.kind in kinds):
+                found.append(nearby)
+    return found
 
 
 def differences(before: object, after: object, name: str = "") -> list[str]:
@@ -142,24 +152,29 @@ def _claim_on_disk(path: UPath, wanted: Manifest, task: int | None) -> Iterator[
     # POSIX record locks die with their process, are not inherited by workers, and work over NFS.
     # Byte 0 guards the manifest's creation, byte 1 + n belongs to task n, and a lone job holds all of those.
     path.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(str(path / ".lock"), os.O_RDWR | os.O_CREAT, 0o666)
-    try:
+    folder = Path(str(path)).resolve()
+    busy = InputError(f"Another job is writing to {path}. Wait for it, or choose another folder.")
+    if not (claim := _CLAIMS.setdefault(folder, threading.Lock())).acquire(blocking=False):
+        raise busy
+    with ExitStack() as stack:
+        stack.callback(claim.release)
+        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        stack.callback(os.close, descriptor)
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 0 if task is None else 1, 1 + (task or 0))
         except (BlockingIOError, PermissionError):
-            raise InputError(f"Another job is writing to {path}. Wait for it, or choose another folder.") from None
+            raise busy from None
         fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, 0)
         manifest = read_manifest(path)
         if manifest is None:
+            remove_leftovers(folder, f"{MANIFEST}.*")
             write_bytes(path / MANIFEST, _encode(wanted))
         fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, 0)
-        if task is None:
-            for pattern in (f".*{TEMPORARY_SUFFIX}", f"*/.*{TEMPORARY_SUFFIX}") if manifest else ():
-                for leftover in Path(str(path)).glob(pattern):
-                    leftover.unlink()
+        if task is None and manifest:
+            # A folder inside with a lock of its own, such as a run's export, is another job's.
+            for own in [folder, *(each for each in folder.glob("*/") if not os.path.lexists(each / ".lock"))]:
+                remove_leftovers(own, "*")
         yield manifest or wanted
-    finally:
-        os.close(descriptor)
 
 
 def _claim_remotely(path: UPath, wanted: Manifest) -> Manifest:

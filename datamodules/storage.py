@@ -1,8 +1,10 @@
 """Files on a local disk or in object storage: whole-or-nothing writes, and reads that outlast an outage."""
 
 import errno
+import glob
 import logging
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +28,10 @@ def locate(location: Location) -> UPath:
     """An absolute path or a URL, with `~` expanded."""
     protocol, is_url, _ = str(location).partition("://")
     if not is_url or protocol == "file":
-        return UPath(Path(str(location).removeprefix("file://")).expanduser().absolute())
+        if not str(location):  # As from a shell variable that is not set.
+            raise InputError("A path is empty. For the working folder, give a dot.")
+        # Unlike pathlib's, this leaves `~name` as it is if there is no such user, as a shell does.
+        return UPath(Path(os.path.expanduser(str(location).removeprefix("file://"))).absolute())  # noqa: PTH111
     if protocol in _DRIVERS:
         import_extra(_DRIVERS[protocol], "cloud")
     elif protocol not in fsspec.available_protocols():
@@ -69,6 +74,15 @@ def atomic_path(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def remove_leftovers(folder: Path, pattern: str) -> None:
+    """Of killed writes to the files that match, which nobody may be writing now."""
+    for leftover in folder.glob(f".{pattern}{TEMPORARY_SUFFIX}"):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink(missing_ok=True)
+
+
 @contextmanager
 def atomic_write(path: Path | UPath) -> Iterator[BinaryIO]:
     """A stream whose bytes appear at `path` all at once, or not at all."""
@@ -90,6 +104,20 @@ def atomic_write(path: Path | UPath) -> Iterator[BinaryIO]:
 def write_bytes(path: Path | UPath, data: bytes) -> None:
     with atomic_write(path) as stream:
         stream.write(data)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(3), reraise=True
+)
+def write_unclaimed(path: Path | UPath, data: bytes) -> None:
+    """For a file outside any claim, which would clear what a kill left. A rival whose write this clears tries again."""
+    if isinstance(path, Path):
+        remove_leftovers(path.parent, f"{glob.escape(path.name)}.*")
+    write_bytes(path, data)
+
+
+def is_out_of_room(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_outage(error: BaseException | None) -> bool:

@@ -1,5 +1,6 @@
 """Pictures: the objects as they are simulated, and an episode as the agent sees it."""
 
+import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
 from datamodules.errors import InputError
-from datamodules.storage import atomic_write
+from datamodules.storage import write_unclaimed
 from rl_finetune.envs.body import Body
 from rl_finetune.envs.task import Task
 
@@ -82,5 +83,5 @@ def _draw_poke(axes: Axes, points: np.ndarray, flow: np.ndarray, values: np.ndar
 def save(figure: Figure, path: Path) -> None:
     if path.suffix not in (".png", ".svg", ".pdf"):
         raise InputError(f"A picture's name must end in .png, .svg or .pdf, got {path}.")
-    with atomic_write(path) as stream:
-        figure.savefig(stream, format=path.suffix[1:], dpi=100)
+    figure.savefig(stream := io.BytesIO(), format=path.suffix[1:], dpi=100)
+    write_unclaimed(path, stream.getvalue())

@@ -1,5 +1,6 @@
 """The replay: a ring of rows that holds each observation once, and is saved by appending."""
 
+import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from datamodules.errors import InputError
-from datamodules.storage import atomic_write
+from datamodules.storage import write_bytes
 from rl_finetune.observations import Records
 
 _NO_SUCCESSOR = -1
@@ -81,8 +82,9 @@ class Replay:
         """Writes only the rows that changed, as a new file. The state returned names the files that restore it."""
         oldest = max(0, self.written - len(self.rows))
         if (start := max(self._unsaved, oldest)) < self.written:
-            with atomic_write(_path(folder, start, self.written)) as stream:
-                np.save(stream, self.rows.take(np.arange(start, self.written), mode="wrap"))
+            stream = io.BytesIO()  # Writing to a file itself, NumPy does not tell that the disk is full.
+            np.save(stream, self.rows.take(np.arange(start, self.written), mode="wrap"))
+            write_bytes(_path(folder, start, self.written), stream.getvalue())
             self._segments.append((start, self.written))
         self._segments, self._unsaved = [each for each in self._segments if each[1] > oldest], self.written
         return {"written": self.written, "segments": list(self._segments)}

@@ -1,10 +1,10 @@
 """What the `dtp` and `dtp-rl` commands share: choosing a subcommand, logging, and wording errors."""
 
 import argparse
-import errno
 import logging
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import TypeAlias
@@ -52,6 +52,7 @@ def run_in_shell(main: Callable[[Sequence[str]], None]) -> None:
         logger = logging.getLogger(package)
         logger.handlers, logger.propagate = [_BesideProgressBars()], False
         logger.setLevel(logging.INFO)
+    threading.excepthook = _report_thread
     try:
         main(sys.argv[1:])
     except InputError as error:
@@ -63,12 +64,22 @@ def run_in_shell(main: Callable[[Sequence[str]], None]) -> None:
         sys.exit(f"Error: {_storage_trouble(error)}")
 
 
-def _storage_trouble(error: Exception) -> str:
-    """Words an error of the disk or a server. Anything else is a bug, and keeps its traceback."""
-    from datamodules.storage import is_outage
+def _report_thread(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer raises a full disk twice: on its own thread, and to its caller."""
+    from datamodules.storage import is_out_of_room
 
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if not is_out_of_room(failure.exc_value):
+        threading.__excepthook__(failure)
+
+
+def _storage_trouble(error: Exception) -> str:
+    """Words an error of the disk, a server or a loader's process. Anything else is a bug, and keeps its traceback."""
+    from datamodules.storage import is_out_of_room, is_outage
+
+    if isinstance(error, OSError) and is_out_of_room(error):
         return f"{error.strerror}. Nothing finished is lost: make room, and run the same command again."
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker"):
+        return f"{str(error).strip()}\nThe same command continues; fewer --data.workers need less memory."
     if is_outage(error):
         return f"The storage cannot be reached ({error}). Run the same command again once it can."
     if isinstance(error, OSError) or type(error).__module__.startswith(("botocore", "gcsfs", "aiohttp")):

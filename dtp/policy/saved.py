@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from datamodules.errors import InputError
-from datamodules.folder import MANIFEST, read_manifest
+from datamodules.folder import MANIFEST, folders_near, read_manifest
 from datamodules.normalise import Embodiment
 from datamodules.record import IF_SET, Record
 from datamodules.storage import Location, locate, locate_on_disk
 from datamodules.window import Window
 from dtp.model import Network, NetworkConfig
 from dtp.model.pretrained import load_exactly
-from dtp.policy.folders import BEST, POLICY, RUN, last_checkpoint
+from dtp.policy.folders import BEST, POLICY, RUN, WEIGHTS, last_checkpoint
 from dtp.policy.weights import digest_of, read_weights, write_weights
 
 log = logging.getLogger(__name__)
@@ -92,6 +92,8 @@ class SavedPolicy:
     def read(cls, location: Location) -> Self:
         """A run stands for its best checkpoint if it selects one, and otherwise for its last."""
         path = locate_on_disk(location, "A policy")
+        if path.name in (WEIGHTS, MANIFEST):
+            raise InputError(f"{path} is one file of a policy. Give its folder: {path.parent}")
         if path.is_file():
             return cls.from_checkpoint(read_torch_file(path), path)
         if not path.exists():
@@ -102,6 +104,8 @@ class SavedPolicy:
             if (last := last_checkpoint(path)) is None:
                 raise InputError(f"The run {path} has no checkpoint yet.")
             return cls.read(path / BEST if (path / BEST).exists() else last)
+        if manifest is None and (near := folders_near(locate(path), POLICY.name, RUN.name)):
+            raise InputError(f"{path} is neither a policy nor a run. Did you mean {near[0]}?")
         settings = POLICY.open(path).manifest.settings
         weights = read_weights(path, settings.get("digest"))
         saved = cls(PolicySpec.parse(settings.get("spec"), path / MANIFEST), weights, str(path), settings.get("step"))

@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from datamodules.errors import InputError
 from datamodules.folder import MANIFEST
-from datamodules.storage import atomic_path
+from datamodules.storage import TEMPORARY_SUFFIX, atomic_path
 from dtp.policy.folders import WEIGHTS
 
 
@@ -35,6 +38,16 @@ def read_weights(folder: Path, digest: str | None) -> dict[str, Tensor]:
 
 
 def write_weights(folder: Path, weights: Mapping[str, Tensor]) -> None:
-    with atomic_path(folder / WEIGHTS) as temporary:
-        save_file({name: tensor.contiguous() for name, tensor in weights.items()}, temporary)
+    # safetensors writes through a temporary file of its own, which in `scratch` is found again after a kill.
+    with (
+        atomic_path(folder / WEIGHTS) as temporary,
+        tempfile.TemporaryDirectory(TEMPORARY_SUFFIX, ".", folder) as scratch,
+    ):
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in weights.items()}, Path(scratch, WEIGHTS))
+        except SafetensorError as error:
+            if found := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            raise
+        Path(scratch, WEIGHTS).replace(temporary)
         temporary.chmod((folder / MANIFEST).stat().st_mode)  # safetensors makes the file private.
