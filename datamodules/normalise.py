@@ -1,6 +1,5 @@
 """Statistics of actions and states, and the map between the robot's units and the network's."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from datamodules.conventions import Conventions
+from datamodules.documents import read_json
 from datamodules.errors import InputError
 from datamodules.record import Record
 from datamodules.storage import Location, locate
@@ -82,10 +82,10 @@ class Embodiment(Record):
 def read_published_statistics(location: Location) -> dict[str, Statistics]:
     """Action statistics by dataset, from a file in OpenVLA's layout: `{dataset: {"action": {"q01": ...}}}`."""
     path = locate(location)
+    table = read_json(path)
     try:
-        table = json.loads(path.read_bytes())
         fields = {name: {key: entry["action"][key] for key in Statistics.model_fields} for name, entry in table.items()}
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError):
         keys = ", ".join(Statistics.model_fields)
         raise InputError(f'{path} must be JSON of the form {{"dataset": {{"action": {{{keys}}}}}}}.') from None
     return {name: Statistics.parse(entry, f"{name} in {path}") for name, entry in fields.items()}

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from datamodules.documents import decode_text
 from datamodules.errors import InputError, suggest
 
 IF_SET: Any = Field(None, exclude_if=lambda value: value is None)
@@ -18,7 +19,9 @@ class Record(BaseModel):
     def parse(cls, data: object, source: object) -> Self:
         """Validates JSON bytes or plain data, naming `source` and each wrong field."""
         try:
-            return cls.model_validate_json(data) if isinstance(data, bytes) else cls.model_validate(data)
+            if isinstance(data, bytes):
+                return cls.model_validate_json(decode_text(data, source))
+            return cls.model_validate(data)
         except ValidationError as error:
             problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors()[:10])
             raise InputError(f"{source} is not valid:{problems}") from None
@@ -32,4 +35,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         keys = {key for record in Record.__subclasses__() for key in record.model_fields}
         return f"{place}: unknown key.{suggest(str(problem['loc'][-1]), keys)}"
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        return f"{place}: must be text, and reads as {problem['input']}. Put it in quotes."
     return f"{place}: {problem['msg'].removeprefix('Value error, ')}"

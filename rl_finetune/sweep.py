@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 from dtp.configs import find_config
 from pydantic import Field
 
+from datamodules.documents import read_yaml
 from datamodules.errors import InputError
 from datamodules.executor import Executor, available_cores
 from datamodules.folder import FolderKind
@@ -72,10 +72,8 @@ def sweep(
 ) -> None:
     """`overrides` go to every `dtp-rl fit`. `narrowed` replaces the plan's `tasks`, `algorithms` or `seeds`."""
     source, path = find_config(config, FAMILY), locate_on_disk(out, "A sweep")
-    try:
-        given = dict(yaml.safe_load(source.read_bytes()))
-    except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise InputError(f"{source} must be YAML with `tasks` and `algorithms`: {error}") from None
+    if not isinstance(given := read_yaml(source), dict):
+        raise InputError(f"{source} must be YAML with `tasks` and `algorithms`.")
     cells = _cells(
         Plan.parse(given | {key: value for key, value in narrowed.items() if value}, source), path, overrides
     )
@@ -100,6 +98,8 @@ def sweep(
 
 def _cells(plan: Plan, out: Path, overrides: Sequence[str]) -> list[Cell]:
     """One seed of everything comes first, so that a sweep that is cut short can already be drawn."""
+    if len({Path(task).stem for task in plan.tasks}) < len(set(plan.tasks)):
+        raise InputError(f"Two of the tasks have one name, and would share a folder: {', '.join(plan.tasks)}.")
     cells: dict[Path, Cell] = {}
     for seed, task, algorithm, *values in itertools.product(
         plan.seeds, plan.tasks, plan.algorithms, *plan.vary.values()

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from datamodules.conventions import ActionSpace, Resize, Role
 from datamodules.errors import InputError, unknown
@@ -15,6 +15,7 @@ from datamodules.record import IF_SET, Record
 
 Steps: TypeAlias = Mapping[str, ArrayLike]
 """An episode's raw arrays, keyed by their path under `steps/`."""
+StepCount: TypeAlias = Annotated[int, Field(ge=0, le=10_000)]
 Names: TypeAlias = Annotated[tuple[str, ...], BeforeValidator(lambda one: (one,) if isinstance(one, str) else one)]
 Views: TypeAlias = Annotated[
     dict[str, PositiveFloat],
@@ -31,7 +32,7 @@ class Term(Record):
     columns: tuple[int, ...] | None = None
     apply: Names = ()
     """Transforms, in order."""
-    ahead: NonNegativeInt = 0
+    ahead: StepCount = 0
     """How far on to look: the span of `difference` or `pose_change`, otherwise the step whose value is taken."""
     constant: tuple[float, ...] = ()
 
@@ -114,7 +115,7 @@ class Recipe(Record):
     action: Annotated[tuple[Term, ...], Field(min_length=1)]
     action_space: ActionSpace = ActionSpace()
     state: tuple[Term, ...] = ()
-    first_step: NonNegativeInt = 0
+    first_step: StepCount = 0
     drop: tuple[DropRule, ...] = ()
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from datamodules.documents import parse_yaml, read_yaml
 from datamodules.errors import InputError, unknown
 from datamodules.recipes.recipe import Recipe
 from datamodules.sources.schema import Schema
@@ -18,7 +19,7 @@ RESIZED_COPY = (256, 256)
 
 @functools.cache
 def built_in_recipes() -> dict[str, Recipe]:
-    table = yaml.safe_load((files(__package__) / "open_x.yaml").read_bytes())
+    table = parse_yaml((files(__package__) / "open_x.yaml").read_text("utf-8"), "open_x.yaml")
     return {name: Recipe.parse({"name": name} | entry, name) for name, entry in table.items()}
 
 
@@ -33,10 +34,7 @@ def load_recipe(name_or_file: Location) -> Recipe:
     path = locate(name_or_file)
     if path.suffix.lower() not in (".yaml", ".yml") and not path.is_file():
         raise unknown("recipe", str(name_or_file), built_in_recipes())
-    try:
-        table = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+    table = read_yaml(path)
     match list(table.items()) if isinstance(table, dict) else None:
         case [(name, dict(entry))]:
             return Recipe.parse(_with_base(entry) | {"name": str(name)}, path)

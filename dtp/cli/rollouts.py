@@ -45,14 +45,14 @@ def _add_benchmark_options(parser: ArgumentParser) -> None:
 
 
 def _take_settings(options: Namespace, name: str, example: str) -> dict[str, Any]:
-    import yaml
+    from datamodules.documents import parse_yaml
 
     settings = {}
     for setting in vars(options).pop(name):
         try:
             key, value = setting.split("=", 1)
-            settings[key] = yaml.safe_load(value)
-        except (ValueError, yaml.YAMLError):
+            settings[key] = parse_yaml(value, "--set")
+        except ValueError:
             raise InputError(
                 f"--{name} takes KEY=VALUE with a YAML value, such as {example!r}; got {setting!r}."
             ) from None

@@ -7,17 +7,20 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jsonargparse import Namespace, set_parsing_settings
-from jsonargparse.typing import PositiveInt
+from jsonargparse.typing import Path_fr, PositiveInt
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from datamodules.datamodule import ShardDataModule
+from datamodules.documents import MAX_YAML_BYTES, parse_yaml, read_text
 from datamodules.errors import InputError, suggest, unknown
 from datamodules.folder import MANIFEST
-from dtp.configs import find_config, presets
+from datamodules.storage import locate_on_disk
+from dtp.configs import presets
 from dtp.model.config import BUILT_IN, REPLACEABLE
 from dtp.training.checkpoints import CheckpointConfig
 from dtp.training.module import PolicyModule
@@ -51,7 +54,11 @@ def configs_first(arguments: Sequence[str], family: str = "") -> list[str]:
     finder.add_argument("-c", "--config", action="append", default=[])
     found, overrides = finder.parse_known_args(arguments)
     configs = []
-    for path in (find_config(name, family) for name in found.config):
+    for name in found.config:
+        path = presets(family).get(name) or locate_on_disk(name, "A config")
+        path = path / "config.yaml" if (path / "config.yaml").is_file() else path  # A run stands for its config.
+        if not path.is_file():
+            raise unknown("config file or preset", name, presets(family))
         configs.append(f"--config={path}")
         if path.name == "config.yaml" and path.with_name(MANIFEST).is_file():
             configs.append(f"--trainer.default_root_dir={path.parent}")  # The run may have been moved or copied.
@@ -60,6 +67,14 @@ def configs_first(arguments: Sequence[str], family: str = "") -> list[str]:
 
 class ConfigParser(LightningArgumentParser):
     """Turns a mistake into an `InputError`, with a suggestion."""
+
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """jsonargparse reads a file in the locale's encoding, and lets the later of two equal keys win."""
+        text = read_text(Path(path), MAX_YAML_BYTES)
+        if not isinstance(content := parse_yaml(text, path), dict | None):
+            raise InputError(f"{path} must hold keys with their values, as in `trainer: {{max_steps: 1000}}`.")
+        with Path_fr(path).relative_path_context():
+            return self.parse_string(text if content else "{}", Path(path).name, *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         keys = [action.dest for action in self._actions]

@@ -1,7 +1,6 @@
 """The benchmark's objects and their stored stable poses, from a checkout of HACMan."""
 
 import functools
-import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from datamodules.documents import read_json
 from datamodules.errors import InputError
 from datamodules.unpickle import load_pickle
 from rl_finetune.envs.body import BENCHMARK_LENGTH, Body
@@ -22,10 +22,8 @@ ALIASES = {"cube": "rubiks_cube_077_rubiks_cube_M", "hammer": "hammer_048_hammer
 
 def hacman_objects(root: Path) -> Catalogue:
     meshes, splits = root / ASSETS / "models_processed" / "meshes", root / ASSETS / "dataset_split.json"
-    try:
-        listed = json.loads(splits.read_bytes())
-    except (FileNotFoundError, ValueError) as error:
-        raise InputError(f"{splits} cannot be read: {error}") from None
+    if not isinstance(listed := read_json(splits), dict):
+        raise InputError(f"{splits} must map each split to a list of objects.")
     stored = functools.cache(lambda: _read_poses(root / POSES))
 
     def read(name: str) -> Body:
@@ -61,5 +59,5 @@ def _read_poses(stem: Path) -> Mapping[str, np.ndarray]:
             for name, entry in load_pickle(pickled.read_bytes(), pickled).items()
             for key, width in (("poses", 7), ("scales", 3))
         }
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile) as error:
         raise InputError(f"The stable poses in {stem}.pk or .npz cannot be read: {error}") from None

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 import trimesh
-import yaml
 from pydantic import PositiveFloat
 
+from datamodules.documents import read_yaml
 from datamodules.errors import InputError, unknown
 from datamodules.record import Record
 from rl_finetune.envs.body import Body
@@ -70,10 +70,9 @@ def own_meshes(folder: Path) -> Catalogue:
 
 
 def _read_description(path: Path) -> Description:
-    try:
-        return Description.parse(yaml.safe_load(path.read_bytes()) or {}, path) if path.exists() else Description()
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+    if not path.exists() and (other := path.with_suffix(".yml")).exists():
+        path = other
+    return Description.parse(read_yaml(path) or {}, path) if path.exists() else Description()
 
 
 def _read(path: Path, properties: Properties) -> Body:
