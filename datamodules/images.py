@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import TYPE_CHECKING, TypeAlias
 
 import imagecodecs
@@ -20,14 +21,30 @@ Frames: TypeAlias = UInt8[np.ndarray, "step height width 3"]
 JPEG_QUALITY = 95
 MAX_DEPTH = 65.535
 """Metres. Depth is stored in whole millimetres, in 16 bits."""
+MAX_PIXELS = 2**26
+"""Twice an 8K frame. A decoder takes the memory for whatever a header claims."""
 
 
 def is_jpeg(data: bytes) -> bool:
     return data[:2] == b"\xff\xd8"
 
 
+def encoded_size(data: bytes) -> tuple[int, int]:
+    """Height and width, from the header alone."""
+    if is_jpeg(data):
+        height, width = simplejpeg.decode_jpeg_header(data)[:2]
+    elif data[12:16] == b"IHDR" and len(data) >= 24:
+        width, height = struct.unpack_from(">II", data, 16)
+    else:
+        raise ValueError("not a whole JPEG or PNG image")
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"it is {width} x {height}, and the limit is {MAX_PIXELS:,} pixels")
+    return height, width
+
+
 def decode(data: bytes) -> Frame:
     """Raises ValueError if the bytes are not a whole image."""
+    encoded_size(data)
     if is_jpeg(data):
         return np.asarray(simplejpeg.decode_jpeg(data, "RGB"))
     try:

@@ -74,7 +74,7 @@ def shrink_and_encode(
 
 def _size(frame: bytes | np.ndarray) -> tuple[int, int]:
     if isinstance(frame, bytes):
-        return tuple(simplejpeg.decode_jpeg_header(frame) if images.is_jpeg(frame) else images.decode(frame).shape)[:2]
+        return images.encoded_size(frame)
     if frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
         raise ValueError(f"expected uint8 (height, width, 3), got {frame.dtype} {frame.shape}")
     return frame.shape[:2]

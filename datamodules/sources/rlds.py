@@ -1,20 +1,22 @@
 """RLDS datasets: where their files are, and the episodes in each."""
 
-import json
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import ConfigDict, Field
 from upath import UPath
 
 from datamodules.conventions import Conventions
+from datamodules.documents import read_json
 from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
 from datamodules.errors import InputError, unknown
 from datamodules.images import decode
 from datamodules.recipes.recipe import Recipe
+from datamodules.record import Record
 from datamodules.sources.schema import Schema, read_schema
 from datamodules.sources.tfrecord import DamagedRecord, read_records
 from datamodules.storage import is_outage, locate, names_in
@@ -23,6 +25,26 @@ INFO = "dataset_info.json"
 VALIDATION_SPLITS = ("val", "validation")
 HELD_OUT_SHARE = 0.05
 """Of `train`, taken from its end, where a dataset has no validation split."""
+MAX_COLUMNS = 10_000
+"""Of a field that goes into an action or a state."""
+
+
+class _Split(Record):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    lengths: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field(alias="shardLengths")
+    size: Any = Field(None, alias="numBytes")
+    template: str = Field("{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}", alias="filepathTemplate")
+
+
+class _Info(Record):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    version: Any = None
+    file_format: str = Field("tfrecord", alias="fileFormat")
+    splits: list[_Split]
 
 
 @dataclass(frozen=True)
@@ -63,15 +85,11 @@ class RldsDataset:
 
 def open_rlds(source: UPath) -> RldsDataset:
     folder = _version_folder(source)
-    try:
-        info = json.loads((folder / INFO).read_bytes())
-        name, file_format = str(info["name"]), info.get("fileFormat", "tfrecord")
-        splits = {split["name"]: split for split in info["splits"]}
-        lengths = {key: [int(length) for length in split["shardLengths"]] for key, split in splits.items()}
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / INFO} is not valid ({type(error).__name__}: {error}).") from None
-    if file_format != "tfrecord":
-        raise InputError(f"{folder} is stored as {file_format}. dtp reads tfrecord, which the public copies use.")
+    info = _Info.parse(read_json(folder / INFO), folder / INFO)
+    splits = {split.name: split for split in info.splits}
+    lengths = {name: split.lengths for name, split in splits.items()}
+    if info.file_format != "tfrecord":
+        raise InputError(f"{folder} is stored as {info.file_format}. dtp reads tfrecord, which the public copies use.")
     if "train" not in splits:
         raise InputError(f"{folder} has no `train` split, only: {', '.join(splits)}.")
 
@@ -80,16 +98,17 @@ def open_rlds(source: UPath) -> RldsDataset:
     held_out = max(1, round(HELD_OUT_SHARE * total)) if used == ["train"] and total > 1 else 0
     files = []
     for split in used:
-        template = splits[split].get("filepathTemplate", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}")
         count, for_training = len(lengths[split]), total - held_out if split == "train" else 0
         for index, length in enumerate(lengths[split]):
-            path = folder / _fill(template, name, split, index, count)
+            path = folder / _fill(splits[split].template, info.name, split, index, count)
             files.append(RecordFile(f"{split}-{index:05d}", str(path), length, max(0, for_training)))
             for_training -= length
+    if not total or len({file.location for file in files}) < len(files):
+        raise InputError(f"{folder / INFO} must list some training episodes, and give each file a name of its own.")
     unused = {split: sum(lengths[split]) for split in splits if split not in used}
-    declared = {split: str(splits[split].get("numBytes")) for split in used}
+    declared = {split: str(splits[split].size) for split in used}
     schema = read_schema(folder / "features.json")
-    return RldsDataset(folder, name, str(info.get("version")), schema, files, unused, declared)
+    return RldsDataset(folder, info.name, str(info.version), schema, files, unused, declared)
 
 
 def _fill(template: str, name: str, split: str, index: int, count: int) -> str:
@@ -97,6 +116,9 @@ def _fill(template: str, name: str, split: str, index: int, count: int) -> str:
     values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": "tfrecord", "SHARD_INDEX": number, "NUM_SHARDS": total}
     for key, value in (values | {"SHARD_X_OF_Y": f"{number}-of-{total}"}).items():
         template = template.replace(f"{{{key}}}", value)
+    last = template.rpartition("/")[2]
+    if not (template.isprintable() and last.strip(".") and len(last.encode()) < 256):
+        raise InputError(f"{INFO} names the file {template!r:.300}, which is not a possible name.")
     return template
 
 
@@ -122,6 +144,9 @@ def conventions_for(recipe: Recipe, schema: Schema, cameras: Sequence[str] | Non
     for role in cameras or ():
         if role not in recipe.cameras:
             raise unknown(f"camera of {recipe.name}", role, recipe.cameras)
+    for key in recipe.numeric_keys:
+        if not 0 < (size := schema[f"steps/{key}"].size) <= MAX_COLUMNS:
+            raise InputError(f"Recipe {recipe.name} reads {key}, which has {size} columns. The limit is {MAX_COLUMNS}.")
     length = recipe.first_step + max(term.ahead for term in (*recipe.action, *recipe.state)) + 2
     steps = {key: np.full((length, schema[f"steps/{key}"].size), 0.5) for key in recipe.numeric_keys}
     recipe.actions(steps)

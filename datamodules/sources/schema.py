@@ -1,16 +1,19 @@
 """An RLDS dataset's fields, read from its `features.json` by tensorflow-datasets, without TensorFlow."""
 
-import json
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from upath import UPath
 
+from datamodules.documents import read_json
 from datamodules.errors import InputError
+
+MAX_INFLATED_BYTES = 2**28
+"""Of one compressed field of one episode."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Field:
             values = feature.float_list.value if "float" in self.dtype else feature.int64_list.value
             return np.array(values).reshape(-1, self.size)
         items = feature.bytes_list.value
-        raw = b"".join(map(zlib.decompress, items) if self.encoding == "zlib" else items)
+        raw = b"".join(_inflate(items) if self.encoding == "zlib" else items)
         return np.frombuffer(raw, self.dtype).reshape(-1, self.size)
 
     def texts(self, feature: Any) -> list[str]:
@@ -41,6 +44,16 @@ class Field:
 
     def __str__(self) -> str:
         return f"{self.dtype or self.kind} {list(self.shape) if self.shape else ''}".strip()
+
+
+def _inflate(items: Iterable[bytes]) -> Iterator[bytes]:
+    room = MAX_INFLATED_BYTES
+    for item in items:
+        inflater = zlib.decompressobj()
+        room -= len(data := inflater.decompress(item, room + 1))
+        if room < 0 or not inflater.eof:
+            raise ValueError(f"a compressed field is cut short, or holds over {MAX_INFLATED_BYTES:,} bytes")
+        yield data
 
 
 Schema: TypeAlias = dict[str, Field]
@@ -66,9 +79,9 @@ def read_schema(path: UPath) -> Schema:
         else:
             yield key, Field("other")
 
-    text = path.read_bytes()
+    tree = read_json(path)
     try:
-        return dict(walk(features.FeatureConnector.from_json(_built_in_only(json.loads(text))), ""))
+        return dict(walk(features.FeatureConnector.from_json(_built_in_only(tree)), ""))
     except Exception as error:  # TFDS and protobuf raise many kinds.
         raise InputError(f"{path} is not a tensorflow-datasets schema: {error}") from None
 

@@ -75,7 +75,7 @@ def _windows(archive: Archive, split: str) -> list[tuple[int, int, str, str]]:
         assert isinstance(content, dict)
         rows = zip(content["info"]["indx"], content["language"]["task"], content["language"]["ann"], strict=True)
         return [(int(first), int(last), str(task), str(text).strip()) for (first, last), task, text in rows]
-    except (AssertionError, LookupError, TypeError, ValueError):
+    except (AssertionError, LookupError, OverflowError, TypeError, ValueError):
         raise InputError(
             f"{split}/{ANNOTATIONS} in {archive.location} must hold info.indx, language.task and language.ann."
         ) from None
@@ -84,8 +84,8 @@ def _windows(archive: Archive, split: str) -> list[tuple[int, int, str, str]]:
 def _read_split(
     archive: Archive, split: str, scenes: dict[str, tuple[int, int]], dropped: Counter[str]
 ) -> list[Annotation]:
-    recordings = np.asarray(archive.load(f"{split}/{RECORDINGS}"))
-    if recordings.dtype.kind not in "iu" or recordings.shape[1:] != (2,):
+    recordings = archive.load(f"{split}/{RECORDINGS}")
+    if not isinstance(recordings, np.ndarray) or recordings.dtype.kind not in "iu" or recordings.shape[1:] != (2,):
         raise InputError(f"{split}/{RECORDINGS} in {archive.location} must be integers of shape (recordings, 2).")
     files = sum(name.startswith(f"{split}/episode_") for name in archive.entries)
     if (strays := files - int((recordings[:, 1] - recordings[:, 0] + 1).sum())) > 0:
@@ -111,7 +111,7 @@ def _scenes(archive: Archive) -> dict[str, tuple[int, int]]:
         scenes = {name.removeprefix("calvin_scene_"): (int(low), int(high)) for name, (low, high) in content.items()}
         last = max(high for _, high in scenes.values())
         assert scenes.keys() <= set("ABCD")
-    except (AssertionError, AttributeError, TypeError, ValueError):
+    except (AssertionError, AttributeError, OverflowError, TypeError, ValueError):
         raise InputError(f"{SCENE_INFO} in {archive.location} must map calvin_scene_A to _D to two frames.") from None
     for name, right in PUBLISHED.items():
         if last != max(high for _, high in right.values()) or scenes == right:

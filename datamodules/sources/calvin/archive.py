@@ -21,6 +21,8 @@ FIRST_READ = 72 * 2**10
 """A frame's vectors and its two pictures come first in its file, and nearly always end before this."""
 LATER_READS = 2**20
 MAX_ARRAY_BYTES = 2**26
+MAX_FILE_BYTES = 2**28
+"""The largest file is the annotations, with 1.5 kB for each."""
 _HEADER = struct.Struct("<4s4xH4xIIIHH")
 
 
@@ -34,6 +36,13 @@ class Member(NamedTuple):
 
     def chunks(self, first: int = LATER_READS) -> Iterator[bytes]:
         """Its contents, read no further than they are consumed."""
+        size = 0
+        for chunk in self._chunks(first):
+            if (size := size + len(chunk)) > MAX_FILE_BYTES:
+                raise ValueError(f"it has over {MAX_FILE_BYTES:,} bytes")
+            yield chunk
+
+    def _chunks(self, first: int) -> Iterator[bytes]:
         if self.zipped is None:
             position = 0
             while data := read_range(self.location, position, LATER_READS if position else first):
@@ -41,17 +50,27 @@ class Member(NamedTuple):
                 yield data
             return
         offset, size = self.zipped
+        if not 0 <= offset < 2**50 or size > MAX_FILE_BYTES:
+            raise ValueError(f"the zip gives it {size:,} bytes at {offset:,}")
         data = read_range(self.location, offset, min(first, size + 1024))
         header = _Header.parse(data)
         position, end = offset + len(data), offset + header.size + size
-        inflate = zlib.decompressobj(-15).decompress if header.is_deflated else bytes
         rest = (read_range(self.location, at, min(LATER_READS, end - at)) for at in range(position, end, LATER_READS))
-        checksum = 0
-        for chunk in map(inflate, itertools.chain([data[header.size : header.size + size]], rest)):
+        stored, checksum = itertools.chain([data[header.size : header.size + size]], rest), 0
+        for chunk in _inflate(stored) if header.is_deflated else stored:
             checksum = zlib.crc32(chunk, checksum)
             yield chunk
         if header.checksum not in (0, checksum):  # A zip that was written to a pipe has none here.
             raise ValueError("it fails its checksum")
+
+
+def _inflate(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """In pieces, since a megabyte can stand for a gigabyte."""
+    inflater = zlib.decompressobj(-15)
+    for chunk in chunks:
+        while piece := inflater.decompress(chunk, 4 * LATER_READS):
+            yield piece
+            chunk = inflater.unconsumed_tail
 
 
 class _Header(NamedTuple):
@@ -163,7 +182,7 @@ def _directory(path: UPath) -> list[zipfile.ZipInfo]:
             return archive.infolist()
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.") from error
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
         raise InputError(
             f"{path} is not a whole zip. If its download was cut short, continue that with `wget -c`. Or give "
             "`dtp convert` the URL: it then fetches only what it needs."

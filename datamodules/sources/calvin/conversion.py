@@ -136,7 +136,8 @@ class _Reader:
         except ValueError as error:
             return f"is damaged: {error}"
         wrong = [key for key, shape in shapes.items() if shape not in (None, arrays[key].shape)]
-        return f"has a {wrong[0]} of shape {arrays[wrong[0]].shape}" if wrong else arrays
+        wrong += [key for key in shapes if arrays[key].dtype.kind not in "fiu"]
+        return f"has a {wrong[0]} of shape {arrays[wrong[0]].shape}, {arrays[wrong[0]].dtype}" if wrong else arrays
 
     def _episode(self, annotation: Annotation, frames: list[dict[str, np.ndarray] | str]) -> Episode | Faulty:
         name, whole = f"{annotation.split}, frames {annotation.first} to {annotation.last}", []
