@@ -59,7 +59,7 @@ class Conventions(Record):
     """For each camera role, the weight of each view that can fill it. Training draws one view per clip."""
     resize: Resize = "pad"
     """How a frame becomes square: centred on black with its shape kept, or stretched."""
-    state_size: int = 0
+    state_size: Annotated[int, Field(ge=0, le=100_000)] = 0
     action_limits: tuple[PositiveFloat, ...] | None = IF_SET
     """If the actions have a range of their own, as CALVIN's do, it maps to [-1, 1] instead of the percentiles."""
     depth: tuple[Role, ...] | None = IF_SET

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -21,9 +22,9 @@ from datamodules.normalise import Embodiment
 from datamodules.shards.catalogue import Catalogue
 from datamodules.shards.index import Receipt, row_type, rows_are_intact
 from datamodules.shards.layout import CATALOGUE, SHARDS, receipt_name, rows_name, sample_key
-from datamodules.shards.reader import Contents, Counts, Shards, damaged, finished_shards
+from datamodules.shards.reader import Contents, Counts, Shards, damaged, finished_shards, parse_receipt
 from datamodules.shards.statistics import StatisticsAccumulator
-from datamodules.storage import Location, locate, outlast_outages, write_bytes
+from datamodules.storage import Location, is_local, locate, outlast_outages, remove_leftovers, write_bytes
 from datamodules.text import progress
 
 Part = TypeVar("Part")
@@ -94,6 +95,9 @@ def build_shards(
         mine = share_of(list(parts), task)
         finished = set(finished_shards(folder.path))
         work = [(str(folder.path), name, parts[name]) for name in mine if name not in finished]
+        for _, name, _ in work if task and is_local(folder.path) else ():  # A lone job's claim clears them all.
+            for place in (folder.path, folder.path / "index"):
+                remove_leftovers(Path(str(place)), f"{name}.*")
         results = progress(executor.map(job.write, work), "Shards", len(mine), unit="shard", done=len(mine) - len(work))
         if problems := sorted(problem for problem in results if problem):
             listed = "".join(f"\n  {problem}" for problem in problems)
@@ -105,13 +109,16 @@ def build_shards(
         return Shards(folder)
 
 
-def finish(folder: Folder, names: list[str], conventions: Conventions) -> None:
-    """Merges the receipts into the catalogue, computes the statistics, and marks the folder complete."""
+def finish(folder: Folder, names: list[str], conventions: Conventions, **known: object) -> None:
+    """Merges the receipts into the catalogue, computes the statistics, and marks the folder complete.
+
+    What is `known` of the contents stands in place of what the receipts say.
+    """
     dropped, digests, sizes = Counter[str](), {}, {}
 
     def receipts() -> Iterator[Receipt]:
         for name, data in zip(names, _read_all([folder.path / receipt_name(name) for name in names]), strict=True):
-            receipt = Receipt.parse(data, folder.path / receipt_name(name))
+            receipt = parse_receipt(data, folder.path / receipt_name(name))
             dropped.update(receipt.dropped)
             digests[name], sizes[name] = receipt.digest, receipt.tar_bytes
             yield receipt
@@ -148,7 +155,7 @@ def finish(folder: Folder, names: list[str], conventions: Conventions) -> None:
         digests=digests,
         catalogue_digest=hashlib.sha256(data).hexdigest(),
     )
-    folder.update(complete=True, **contents.plain())
+    folder.update(complete=True, **contents.plain() | known)
 
 
 def _statistics(

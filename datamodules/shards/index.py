@@ -8,9 +8,11 @@ import functools
 import hashlib
 import tarfile
 from collections.abc import Mapping
+from typing import Self
 
 import numpy as np
 from crc32c import crc32c
+from pydantic import Field, model_validator
 
 from datamodules.conventions import Conventions
 from datamodules.record import Record
@@ -19,6 +21,7 @@ from datamodules.shards.layout import Sample, depth_member, frame_member, unpack
 # A CRC over any bytes followed by their own CRC is this constant. Each row's checksum starts from it, so one call
 # checks any run of consecutive rows.
 _RESIDUE = 0x48674BC7
+MAX_STEPS = 1_000_000
 
 
 def row_type(conventions: Conventions) -> np.dtype:
@@ -40,10 +43,16 @@ def rows_are_intact(data: bytes) -> bool:
 
 
 class Entry(Record):
-    length: int
+    length: int = Field(gt=0, le=MAX_STEPS)
     held_out: bool
     instructions: dict[int, str]
     """By the step at which each begins."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (steps := list(self.instructions))[:1] != [0] or steps != sorted(steps) or steps[-1] >= self.length:
+            raise ValueError(f"instructions must begin at step 0 and at later steps of the episode, got {steps}")
+        return self
 
 
 class Receipt(Record):

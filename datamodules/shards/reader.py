@@ -5,9 +5,11 @@ import itertools
 import tarfile
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Annotated, Any, Self
 
 import numpy as np
 from crc32c import crc32c
+from pydantic import NonNegativeInt, PositiveInt, StringConstraints, model_validator
 from upath import UPath
 
 from datamodules.conventions import Conventions
@@ -24,8 +26,14 @@ from datamodules.text import byte_count, table
 
 
 class Counts(Record):
-    episodes: int
-    frames: int
+    episodes: NonNegativeInt
+    frames: NonNegativeInt
+
+
+class _Settings(Record):
+    source: dict[str, Any]
+    conventions: Conventions
+    image_size: PositiveInt
 
 
 class Contents(Record):
@@ -38,12 +46,33 @@ class Contents(Record):
     extremes: dict[str, list[str]]
     """Where each action column has its `min` and its `max`: a sample's key and a step."""
     tar_bytes: dict[str, int]
-    digests: dict[str, str]
+    digests: dict[Annotated[str, StringConstraints(pattern=r"^[^/\x00]{1,200}$")], str]
+    """By the shard's name, which cannot lead out of the folder."""
     catalogue_digest: str
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        conventions, actions, states = (value for _, value in self.embodiment)
+        widths = {len(values) for values in [*dict(actions).values(), *self.extremes.values()]}
+        state_widths = {len(values) for _, values in states} if states else {0}
+        if (widths, state_widths) != ({len(conventions.action.names)}, {conventions.state_size}):
+            raise ValueError("the statistics do not have the action's and the state's columns")
+        if self.digests.keys() != self.tar_bytes.keys() or self.extremes.keys() != {"min", "max"}:
+            raise ValueError("a shard or an extreme is missing")
+        if not self.training.frames:
+            raise ValueError("it has no frames for training")
+        return self
 
 
 def damaged(path: object, symptom: str) -> InputError:
     return InputError(f"{path} is damaged: {symptom}. Run `dtp verify --repair` on its shard folder.")
+
+
+def parse_receipt(data: bytes, path: UPath) -> Receipt:
+    try:
+        return Receipt.parse(data, path)
+    except InputError:
+        raise damaged(path, "it is not a shard's receipt") from None
 
 
 def finished_shards(folder: UPath) -> list[str]:
@@ -51,7 +80,7 @@ def finished_shards(folder: UPath) -> list[str]:
 
 
 def conventions_of(folder: Folder) -> Conventions:
-    return Conventions.parse(folder.manifest.settings.get("conventions"), folder.path / MANIFEST)
+    return _Settings.parse(folder.manifest.settings, folder.path / MANIFEST).conventions
 
 
 class Shards:
@@ -62,6 +91,8 @@ class Shards:
         self.settings = folder.manifest.settings
         self.contents = Contents.parse(folder.manifest.details, folder.path / MANIFEST)
         self.conventions = self.contents.embodiment.conventions
+        if self.conventions != conventions_of(folder):
+            raise InputError(f"{folder.path / MANIFEST} gives two different `conventions`. Restore it from a copy.")
         self.names = list(self.contents.digests)
         self._row_type = row_type(self.conventions)
 
@@ -143,7 +174,7 @@ def read_samples(path: UPath) -> Iterator[Sample]:
 
 
 def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    stream = tar.extractfile(member) if member.isfile() else None
+    stream = tar.extractfile(member) if member.type == tarfile.REGTYPE else None
     return stream.read() if stream else b""
 
 
@@ -167,7 +198,7 @@ def read_episodes(location: Location, *, unfinished: bool = False) -> Iterator[E
 def _read_shard(folder: UPath, shard: str, conventions: Conventions) -> Iterator[Episode]:
     path = folder / tar_name(shard)
     try:
-        receipt = Receipt.parse((folder / receipt_name(shard)).read_bytes(), folder / receipt_name(shard))
+        receipt = parse_receipt((folder / receipt_name(shard)).read_bytes(), folder / receipt_name(shard))
         rows = (folder / rows_name(shard)).read_bytes()
     except FileNotFoundError:
         raise damaged(path, "its index is missing") from None

@@ -32,13 +32,15 @@ def verify(location: Location, *, repair: bool = False, executor: Executor | Non
     with SHARDS.claim(location, folder.manifest.settings) as folder:
         findings = _check(folder, executor or Executor(), repair=True)
         if lost := [finding.shard for finding in findings if finding.shard]:
-            folder.update(complete=False)
+            # In this order: an unfinished folder that still had these receipts would be completed with the damage.
             for shard in lost:
                 (folder.path / receipt_name(shard)).unlink(missing_ok=True)
+            folder.update(complete=False)
         elif findings and folder.manifest.complete:
             shards = Shards(folder)
-            finish(folder, shards.names, shards.conventions)
-            folder.update(complete=True, dropped=shards.contents.dropped)  # A rebuilt receipt cannot know these.
+            finish(
+                folder, shards.names, shards.conventions, dropped=shards.contents.dropped
+            )  # Not in a rebuilt receipt.
         return findings
 
 

@@ -1,5 +1,6 @@
 """Writes one shard: the tar, its rows, and last its receipt."""
 
+import re
 import tarfile
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
 from datamodules.errors import InputError
 from datamodules.images import MAX_DEPTH, encode_depth, stored_shape
 from datamodules.shards.frames import UnusableFrame, stored_frames
-from datamodules.shards.index import IndexBuilder
+from datamodules.shards.index import MAX_STEPS, IndexBuilder
 from datamodules.shards.layout import (
     Sample,
     depth_member,
@@ -27,8 +28,6 @@ from datamodules.shards.layout import (
     tar_name,
 )
 from datamodules.storage import atomic_write, write_bytes
-
-MAX_STEPS = 1_000_000
 
 
 class _TarWriter(webdataset.TarWriter):  # type: ignore[misc]
@@ -104,6 +103,10 @@ def _problem(episode: Episode, conventions: Conventions) -> str | None:
             return f"its {name}s have shape {values.shape}, not {(len(episode), width)}"
         if not np.isfinite(values).all():
             return f"its {name} at step {np.argwhere(~np.isfinite(values))[0, 0]} is not finite"
+    if outside := [step for step in episode.later_instructions if not 0 <= step < len(episode)]:
+        return f"it has {len(episode)} steps, and an instruction at step {outside[0]}"
+    if re.search("[\ud800-\udfff]", "".join([episode.instruction, *episode.later_instructions.values()])):
+        return "its instruction is not valid Unicode"
     if missing := [role for role in conventions.cameras if role not in episode.images]:
         return f"it has no camera {missing[0]!r}"
     frames = episode.images.encoded if isinstance(episode.images, EncodedImages) else episode.images

@@ -85,11 +85,14 @@ def verify(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     from datamodules.executor import Executor
     from datamodules.mixture import find_datasets
+    from datamodules.shards.layout import SHARDS
     from datamodules.shards.verify import verify
 
     executor, findings = Executor(workers=options.workers, ray=options.ray), []
     for location in find_datasets(options.shards).values():
         own = verify(location, repair=options.repair, executor=executor)
+        if not own:
+            SHARDS.open(location)  # Refuses a folder that an earlier repair left unfinished.
         print("\n".join(f"{location}/{finding.file}: {finding.problem}" for finding in own) or f"{location}: intact")
         findings += own
     if findings and not options.repair:
