@@ -59,7 +59,8 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _outlive_preemption(_worker: int) -> None:
-    """SLURM signals every process of a job, and a worker that died would take the run down before it has saved."""
+    """SLURM and Ctrl-C signal every process, and a worker that died would take the run down before it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "linux":
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, PREEMPTION_SIGNALS)

@@ -13,7 +13,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from datamodules.text import progress
 from dtp.policy.folders import LAST
-from dtp.training.checkpoints import Preemption, stop_for_signal
+from dtp.training.checkpoints import Preemption, log_interruption, stop_for_signal
 from dtp.training.monitor import publish
 from rl_finetune.collection import Collector, not_finite
 from rl_finetune.config import EvaluationConfig
@@ -165,8 +165,7 @@ class Saving(_Periodic):
             self._save(trainer, module)
 
     def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, KeyboardInterrupt):  # Lightning then exits without a word.
-            log.info("Interrupted. The same command continues from step %d.", self._saved_step)
+        log_interruption(exception)
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["collector"] = self._collected

@@ -1,6 +1,7 @@
-"""Periodic, atomic checkpoints, and a clean stop when the job is pre-empted."""
+"""Periodic, atomic checkpoints, and a clean stop when the job is pre-empted or interrupted."""
 
 import logging
+import os
 import signal
 import threading
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from pytorch_lightning.plugins import TorchCheckpointIO
 from datamodules.errors import InputError, require_positive
 from datamodules.loading import PREEMPTION_SIGNALS
 from datamodules.storage import atomic_path, atomic_write
-from dtp.policy.folders import LAST
+from dtp.policy.folders import LAST, last_checkpoint
 from dtp.policy.saved import read_torch_file
 from dtp.training.monitor import TrainingMonitor, diverged
 
@@ -51,22 +52,48 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class Preemption:
-    """Notes a scheduler's signal, so that the run can save before it stops."""
+    """Notes Ctrl-C or a scheduler's signal, so that the run can save before it stops."""
 
     number = 0
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            for number in PREEMPTION_SIGNALS:  # Lightning puts the earlier handlers back when it ends.
-                signal.signal(number, self._note)
+            for number in (signal.SIGINT, *PREEMPTION_SIGNALS):  # Lightning puts the earlier handlers back.
+                # A script's background jobs are meant not to hear its Ctrl-C.
+                if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+                    signal.signal(number, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if number == signal.SIGINT:  # Not logged, since the signal may have come in the middle of a write.
+            os.write(2, b"\nSaving after this step. Ctrl-C again stops at once.\n")
         self.number = number
+
+
+def log_interruption(exception: BaseException) -> None:
+    """Lightning would exit without a word."""
+    if isinstance(exception, KeyboardInterrupt):
+        log.info("Interrupted. The same command continues from the last checkpoint.")
 
 
 def stop_for_signal(number: int, step: int) -> NoReturn:
     log.info("Stopped by a signal at step %d. The same command continues the run.", step)
     raise SystemExit(128 + number)
+
+
+def link_and_prune(newest: Path, keep: int) -> None:
+    with atomic_path(newest.parents[1] / LAST) as link:
+        link.symlink_to(newest.name)
+    earlier = sorted(path for path in newest.parent.glob("step-*.ckpt") if path.name <= newest.name)
+    for old in earlier[:-keep]:
+        old.unlink()
+
+
+def finish_last_save(run: Path, keep: int) -> None:
+    """A kill may have come between a checkpoint and its link."""
+    if (last := last_checkpoint(run)) and last.resolve() in last.parent.resolve().glob("step-*.ckpt"):
+        link_and_prune(last.with_name(last.resolve().name), keep)
 
 
 class Checkpoints(Callback):
@@ -94,6 +121,9 @@ class Checkpoints(Callback):
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer, module)
 
+    def on_exception(self, trainer: Trainer, module: LightningModule, exception: BaseException) -> None:
+        log_interruption(exception)
+
     def _is_milestone(self, trainer: Trainer) -> bool:
         return self._config.milestone_every is not None and trainer.global_step % self._config.milestone_every == 0
 
@@ -108,14 +138,10 @@ class Checkpoints(Callback):
         name = f"step-{trainer.global_step:08d}.ckpt"
         if self._is_milestone(trainer):
             trainer.save_checkpoint(self._run / "milestones" / name, weights_only=True)
-        last = self._run / LAST
-        trainer.save_checkpoint(last.with_name(name), weights_only=False)
+        newest = (self._run / LAST).with_name(name)
+        trainer.save_checkpoint(newest, weights_only=False)
         if trainer.is_global_zero:
-            with atomic_path(last) as link:
-                link.symlink_to(name)
-            earlier = sorted(path for path in last.parent.glob("step-*.ckpt") if path.name <= name)
-            for old in earlier[: -self._config.keep]:
-                old.unlink()
+            link_and_prune(newest, self._config.keep)
         trainer.strategy.barrier()
         self._saved_step = trainer.global_step
         self._monitor.skip_time()

@@ -23,7 +23,7 @@ from dtp.model.pretrained import load_exactly
 from dtp.model.tokens import MAX_TOKENS, token_ids
 from dtp.policy.folders import LAST, RUN, last_checkpoint
 from dtp.policy.saved import SavedPolicy, read_torch_file
-from dtp.training.checkpoints import Checkpoints
+from dtp.training.checkpoints import Checkpoints, finish_last_save
 from dtp.training.config import TrainingConfig, as_arguments
 from dtp.training.inheritance import inherited_config
 from dtp.training.loggers import continue_in_wandb, run_loggers
@@ -103,6 +103,7 @@ class Job:
             if last and step >= total:
                 log.info("%s has already trained for %d steps. Raise --trainer.max_steps to go on.", run, step)
                 if folder is not None:
+                    finish_last_save(run, self._options.checkpoints.keep)
                     folder.update(complete=True)
                 return run
 
@@ -214,7 +215,7 @@ class Job:
             )
         if self.module.lora.rank and not source:
             raise InputError("LoRA adapts a pretrained policy. Give --init_from POLICY.")
-        if self._options.ckpt_path and not Path(source).expanduser().is_file():
+        if self._options.ckpt_path and not locate(source).is_file():
             raise InputError(f"--ckpt_path takes a checkpoint file, and {source} is not one.")
         return SavedPolicy.read(source) if source else None
 
@@ -267,7 +268,7 @@ class Job:
         if (
             given is None
             or (recorded and given == recorded["given"])
-            or Path(given).resolve() == Path(str(folder.path / LAST)).resolve()
+            or locate(given).resolve() == Path(str(folder.path / LAST)).resolve()
         ):
             return
         if not recorded or SavedPolicy.read(given).digest != recorded["digest"]:

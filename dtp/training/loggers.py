@@ -9,6 +9,8 @@ from typing import Any
 from pytorch_lightning.loggers import Logger, TensorBoardLogger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from datamodules.documents import read_text
+from datamodules.errors import InputError
 from datamodules.storage import write_bytes
 
 METRICS = "metrics.csv"
@@ -36,18 +38,22 @@ class ContinuingCsvLogger(Logger):
 
     def _rewrite(self, columns: list[str]) -> None:
         # The last piece is empty, or a line that a kill cut short.
-        lines = self._path.read_text("utf-8").split("\n")[:-1] if self._path.exists() else []
+        lines = read_text(self._path).split("\n")[:-1] if self._path.exists() else []
         reader = csv.DictReader(lines)
-        rows = [row for row in reader if self._columns or int(row["step"]) <= self._resumed_step]
-        self._columns = list(dict.fromkeys([*(reader.fieldnames or []), *columns]))
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns)
-        writer.writeheader()
-        writer.writerows(rows)
+        try:
+            rows = [row for row in reader if self._columns or int(row["step"]) <= self._resumed_step]
+            self._columns = list(dict.fromkeys([*(reader.fieldnames or []), *columns]))
+            writer = csv.DictWriter(text, self._columns)
+            writer.writeheader()
+            writer.writerows(rows)
+        except (KeyError, ValueError, TypeError, csv.Error):
+            raise InputError(f"{self._path} is not as the run wrote it. Move it away, and the run continues.") from None
         write_bytes(self._path, text.getvalue().encode())
 
 
 def run_loggers(run: Path, resumed_step: int) -> list[Logger]:
+    resumed_step = resumed_step or -1  # A run that starts again also repeats what it logged before its first step.
     tensorboard = TensorBoardLogger(run, "tensorboard", "", default_hp_metric=False, purge_step=resumed_step + 1)
     return [ContinuingCsvLogger(run, resumed_step), tensorboard]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from datamodules.errors import InputError
 from datamodules.text import progress
+from dtp.training.loggers import ContinuingCsvLogger
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ def publish(trainer: Trainer, metrics: Mapping[str, float]) -> None:
         try:
             logger.log_metrics(dict(metrics), trainer.global_step)
         except Exception as error:
+            if isinstance(logger, ContinuingCsvLogger):  # The run's own record may have no gap, and no half row.
+                raise
             # A scheduler's SIGTERM also ends a tracker's helper process, and that must not cost the checkpoint.
             log.warning("%s lost the metrics of step %d: %r", type(logger).__name__, trainer.global_step, error)
 
