@@ -14,6 +14,7 @@ from jaxtyping import Float
 from datamodules.conventions import Conventions
 from datamodules.errors import require_positive
 from datamodules.images import Frame
+from dtp.evaluation.child import HANG_SECONDS
 from dtp.evaluation.trace import Camera, Trace
 
 
@@ -97,6 +98,8 @@ class Benchmark(ABC):
     """Options of `Policy.load` that the protocol fixes."""
     is_heavy = False
     """Whether a simulator takes so much memory that each worker has just one."""
+    hang_seconds: float = HANG_SECONDS
+    """In evaluation, a simulator that takes longer to start or for one step has crashed. 0 is no limit."""
     camera: Camera | None = None
     """The first camera, if it is fixed: for the grasp errors, and for drawing actions over its picture."""
     image_size = 48

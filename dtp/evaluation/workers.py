@@ -1,4 +1,4 @@
-"""Simulators in processes of their own, restarted when they crash."""
+"""Simulators in processes of their own, restarted when they crash or hang."""
 
 import functools
 import logging
@@ -12,7 +12,7 @@ import numpy as np
 from datamodules.errors import InputError
 from dtp.evaluation.benchmark import Benchmark
 from dtp.evaluation.checked import CheckedSimulator
-from dtp.evaluation.child import Child, Crash
+from dtp.evaluation.child import Child, Crash, keep_alive
 from dtp.evaluation.rollout import Needs, Request, Rollout, roll_out
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,9 @@ class Worker:
     """One process, which plays up to `capacity` episodes at once."""
 
     def __init__(self, benchmark: Benchmark, seed: int, needs: Needs | None, capacity: int) -> None:
-        self._make = functools.partial(_Player, benchmark, seed, needs)
-        self._child, self._crashes = Child(self._make), Counter[int | None]()
+        make = functools.partial(_Player, benchmark, seed, needs)
+        self._start = functools.partial(Child, make, seconds=benchmark.hang_seconds)
+        self._child, self._crashes = self._start(), Counter[int | None]()
         self.capacity, self.playing, self.is_busy = capacity, set[int](), False
 
     @property
@@ -67,8 +68,20 @@ class Worker:
                 f"against the policy, and the finished episodes are kept. The cause: {cause}"
             )
         log.warning("The simulator crashed in episode %d, and is being restarted: %s", episode, cause.splitlines()[-1])
-        self._child = Child(self._make)
+        self._child = self._start()
         self.send(dict.fromkeys(sorted(self.playing)))
+
+
+class _Watched(CheckedSimulator):
+    """Each step is progress, since the expert plays a whole episode before it answers."""
+
+    def __init__(self, benchmark: Benchmark) -> None:
+        super().__init__(benchmark)
+        self._seconds = benchmark.hang_seconds
+
+    def step(self, action: np.ndarray) -> bool:
+        keep_alive(self._seconds)
+        return super().step(action)
 
 
 class _Player:
@@ -83,7 +96,7 @@ class _Player:
             if reply:
                 yield episode  # So that the parent can name the episode if this process dies. It knows the first.
             if chunk is None:
-                simulator = self._idle.pop() if self._idle else CheckedSimulator(self._benchmark)
+                simulator = self._idle.pop() if self._idle else _Watched(self._benchmark)
                 self._playing[episode] = simulator, roll_out(simulator, self._seed, episode, self._needs)
             try:
                 reply[episode] = self._playing[episode][1].send(chunk)
