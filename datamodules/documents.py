@@ -109,4 +109,4 @@ def _check_shape(text: str) -> None:
         if values > MAX_YAML_VALUES or len(enclosing) > MAX_DEPTH:
             problem = f"with its aliases written out, it has over {MAX_YAML_VALUES:,} values or {MAX_DEPTH} levels"
         if problem:
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

@@ -4,6 +4,7 @@ import errno
 import glob
 import logging
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -49,6 +50,14 @@ def locate_on_disk(location: Location, what: str) -> Path:
 
 def is_local(path: Path | UPath) -> bool:
     return isinstance(path, Path)
+
+
+def is_possible_name(relative: str) -> bool:
+    """Whether a file could have this path, which some metadata gives."""
+    parts = relative.split("/")
+    if re.search("[\0\ud800-\udfff]", relative) or not parts[-1].strip("."):
+        return False
+    return len(relative) < 1000 and all(len(part.encode()) < 256 for part in parts)
 
 
 def names_in(folder: UPath) -> list[str]:

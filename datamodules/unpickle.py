@@ -5,7 +5,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def _dtype(code: str, *_: object) -> np.dtype:
     return np.dtype(code, copy=True)
 
 
-def _from_buffer(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any, *axes: Any) -> np.ndarray:
+def _from_buffer(data: bytearray, dtype: np.dtype, shape: tuple[int, ...], order: Any, *axes: Any) -> np.ndarray:
     values = np.frombuffer(data, dtype)
     return values.reshape(shape).transpose(*axes) if axes else values.reshape(shape, order=order)
 
@@ -41,7 +41,7 @@ class _Unpickler(pickle._Unpickler):
 
     stack: list[Any]
     read: Callable[[int], bytes]
-    dispatch: Any = dict(pickle._Unpickler.dispatch)
+    dispatch: ClassVar[Any] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, data: bytes) -> None:
         super().__init__(io.BytesIO(data))
@@ -84,7 +84,7 @@ class _Unpickler(pickle._Unpickler):
     def _scalar(self, dtype: np.dtype, data: bytes) -> np.generic:
         return np.frombuffer(self._copy(data), dtype, 1)[0] if dtype.itemsize else dtype.type()
 
-    def _fill(self, array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, fortran: bool, data: Any) -> np.ndarray:
+    def _fill(self, array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype, fortran: Any, data: Any) -> np.ndarray:
         """NumPy trusts a state, and reads past the end of a list that is shorter than the shape."""
         count = math.prod(map(int, shape))
         if array.size or len(data) != count * (1 if dtype.hasobject else dtype.itemsize or -1):
@@ -111,7 +111,7 @@ class _Unpickler(pickle._Unpickler):
 def _check_keys(opcode: bytes, keys: slice) -> None:
     """Hashing tuples within tuples can overflow the C stack, or take for ever."""
 
-    def load(unpickler: _Unpickler) -> None:
+    def load(unpickler: Any) -> None:
         if any(isinstance(part, tuple) for key in unpickler.stack[keys] if isinstance(key, tuple) for part in key):
             raise _refusal("a key of nested tuples")
         pickle._Unpickler.dispatch[opcode[0]](unpickler)

@@ -19,7 +19,7 @@ from datamodules.recipes.recipe import Recipe
 from datamodules.record import Record
 from datamodules.sources.schema import Schema, read_schema
 from datamodules.sources.tfrecord import DamagedRecord, read_records
-from datamodules.storage import is_outage, locate, names_in
+from datamodules.storage import is_outage, is_possible_name, locate, names_in
 
 INFO = "dataset_info.json"
 VALIDATION_SPLITS = ("val", "validation")
@@ -116,8 +116,7 @@ def _fill(template: str, name: str, split: str, index: int, count: int) -> str:
     values = {"DATASET": name, "SPLIT": split, "FILEFORMAT": "tfrecord", "SHARD_INDEX": number, "NUM_SHARDS": total}
     for key, value in (values | {"SHARD_X_OF_Y": f"{number}-of-{total}"}).items():
         template = template.replace(f"{{{key}}}", value)
-    last = template.rpartition("/")[2]
-    if not (template.isprintable() and last.strip(".") and len(last.encode()) < 256):
+    if not is_possible_name(template):
         raise InputError(f"{INFO} names the file {template!r:.300}, which is not a possible name.")
     return template
 

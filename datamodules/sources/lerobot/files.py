@@ -9,7 +9,7 @@ from typing import BinaryIO
 from upath import UPath
 
 from datamodules.errors import InputError
-from datamodules.storage import is_local, is_outage, names_in
+from datamodules.storage import is_local, is_outage, is_possible_name, names_in
 
 INFO = "meta/info.json"
 LFS_POINTER = b"version https://git-lfs"
@@ -48,6 +48,8 @@ def inside(relative: str) -> str:
     path = PureWindowsPath(relative)  # Knows both kinds of separator, and drives.
     if path.anchor or ".." in path.parts or ":" in relative or "\0" in relative:
         raise InputError(f"The dataset names the file {relative!r}, which is outside its folder. Make it relative.")
+    if not is_possible_name(path.as_posix()):
+        raise InputError(f"The dataset names the file {relative!r:.300}, which is not a possible name.")
     return path.as_posix()
 
 
