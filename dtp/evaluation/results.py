@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from datamodules.documents import parse_json, read_text
 from datamodules.errors import InputError, require_at_least, unknown
-from datamodules.folder import Folder, FolderKind
+from datamodules.folder import MANIFEST, Folder, FolderKind
 from datamodules.images import Frames
+from datamodules.record import Record
 from datamodules.storage import Location, locate_on_disk, write_bytes
 from datamodules.text import table
 from dtp.evaluation.benchmark import Benchmark, Simulator
@@ -29,6 +32,58 @@ RESULTS = FolderKind(
     files=("clips", "episodes", "episodes.jsonl", "summary.json"),
     work="episodes/*.npz",
 )
+
+
+class _Checked(Record):
+    """The part of a stored record that is relied on."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+class _Benchmark(_Checked):
+    name: str
+    settings: dict[str, Any]
+    version: Any
+
+
+class _Policy(_Checked):
+    weights: str
+
+
+class _Settings(_Checked):
+    benchmark: _Benchmark
+    policy: _Policy
+    seed: NonNegativeInt
+    batch_size: PositiveInt
+
+
+class _Details(_Checked):
+    chain_length: int = Field(1, ge=1, le=10_000)
+    departures: list[str] = []
+
+
+class _Try(_Checked):
+    name: str
+    success: bool
+    steps: NonNegativeInt
+
+
+class _Outcome(_Checked):
+    episode: NonNegativeInt
+    success: bool
+    tasks: list[_Try] = Field(min_length=1)
+
+
+def _read_outcomes(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "episodes.jsonl"
+    try:
+        outcomes = [parse_json(line, path) for line in read_text(path).split("\n") if line.strip()]
+        listed = {_Outcome.parse(outcome, path).episode for outcome in outcomes}
+        if len(listed) == len(outcomes) and listed.issuperset(stored_episodes(folder)):
+            return outcomes
+    except InputError:
+        pass
+    raise InputError(f"{path} is damaged. The same `dtp eval` rebuilds it.")
 
 
 def _episode_path(folder: Path, episode: int) -> Path:
@@ -65,13 +120,12 @@ class Results:
     def __init__(self, folder: Folder, *, trust: bool = False, from_episodes: bool = False) -> None:
         self.path, self.complete, self.trust = Path(str(folder.path)), folder.manifest.complete, trust
         self.settings, self.details = folder.manifest.settings, folder.manifest.details
+        _Settings.parse(self.settings, self.path / MANIFEST)
+        _Details.parse(self.details, self.path / MANIFEST)
         self.episodes: list[dict[str, Any]]
         """Each episode's outcome, as in `episodes.jsonl`."""
         if self.complete and not from_episodes:
-            try:
-                self.episodes = [json.loads(line) for line in (self.path / "episodes.jsonl").read_bytes().splitlines()]
-            except (FileNotFoundError, ValueError):
-                raise InputError(f"{self.path}/episodes.jsonl is damaged. The same `dtp eval` rebuilds it.") from None
+            self.episodes = _read_outcomes(self.path)
         else:
             self.episodes = [self.rollout(episode).outcome() for episode in stored_episodes(self.path)]
         if not self.episodes:
@@ -140,7 +194,7 @@ class Results:
             is_lost = any(outcome["episode"] == episode for outcome in getattr(self, "episodes", ()))
             advice = " Its file is missing: the same `dtp eval` plays it again." * is_lost
             raise InputError(f"{self.path} has no episode {episode}.{advice}") from None
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        except (ValueError, KeyError, EOFError, OSError, RuntimeError, zipfile.BadZipFile):
             raise InputError(f"{path} is damaged. Delete it, and the same `dtp eval` plays it again.") from None
         return Rollout(
             episode=episode, success=outcome["success"], tasks=outcome["tasks"], actions=actions, states=states

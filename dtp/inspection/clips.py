@@ -11,7 +11,7 @@ import numpy as np
 
 from datamodules.executor import Executor, available_cores
 from datamodules.images import Frame
-from datamodules.storage import write_bytes
+from datamodules.storage import write_unclaimed
 from datamodules.text import progress
 from dtp.evaluation.benchmark import Simulator
 from dtp.evaluation.results import Results
@@ -62,7 +62,7 @@ def last_task_clips(
     for episode, clip in progress(itertools.chain.from_iterable(rendered), "Clips", len(missing), unit="clip"):
         clips[episode] = clip
         if bundle:
-            write_bytes(bundled(results, episode), clip)
+            write_unclaimed(bundled(results, episode), clip)
     return clips
 
 

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from datamodules.errors import InputError
 from datamodules.images import decode, make_square
 from datamodules.mixture import Mixture
-from datamodules.storage import Location, locate, write_bytes
+from datamodules.storage import Location, locate, write_unclaimed
 
 COLUMNS = 8
 SIZE = 144
@@ -23,7 +23,7 @@ def write_contact_sheet(mixture: Mixture, out: Location) -> None:
         raise InputError(f"The contact sheet's name must end in .png, got {out}.")
     stream = io.BytesIO()
     contact_sheet(mixture).save(stream, "PNG")
-    write_bytes(path, stream.getvalue())
+    write_unclaimed(path, stream.getvalue())
 
 
 def contact_sheet(mixture: Mixture) -> Image.Image:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from datamodules.storage import write_bytes
+from datamodules.storage import write_unclaimed
 from dtp.evaluation.results import Results
 
 _PAUSE_MS = 700
@@ -27,4 +27,4 @@ def write_montage(results: Results, episodes: Sequence[int], path: Path, size: i
     stream, step_ms = io.BytesIO(), round(1500 / (results.benchmark.conventions.control_hz or 10))
     durations = [step_ms] * (len(pictures) - 1) + [_PAUSE_MS]
     pictures[0].save(stream, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0)
-    write_bytes(path, stream.getvalue())
+    write_unclaimed(path, stream.getvalue())

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from datamodules.errors import InputError, require_at_least
-from datamodules.storage import Location, locate_on_disk, write_bytes
+from datamodules.storage import Location, locate_on_disk, write_unclaimed
 from datamodules.text import table
 from dtp.inspection.clips import FRAMES_PER_SECOND, bundled, last_task_clips, stride
 from dtp.inspection.comparison import compare, require_one_benchmark
@@ -47,7 +47,7 @@ def report(
             results.bundle_clips(clips, workers=workers)
     else:
         text = _page(everything, min(clips, MAX_CLIPS // len(everything)), bundle, workers)
-    write_bytes(path, text.encode())
+    write_unclaimed(path, text.encode())
     log.info("Wrote %s", path)
 
 
