@@ -45,7 +45,7 @@ def convert(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 
 
 def describe(parser: ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.add_argument("path", help="shards, a folder of them, a run, a checkpoint, a policy or results")
+    parser.add_argument("path", help="a folder that dtp or dtp-rl made, a folder of shard folders, or a checkpoint")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--sheet", metavar="FILE.png", help="also draw a contact sheet of the shards' frames")
     parser.add_argument(

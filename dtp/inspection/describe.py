@@ -1,18 +1,22 @@
 """`dtp describe`: what a folder holds, as plain data and as text."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.folder import read_manifest
+from datamodules.documents import read_json
+from datamodules.errors import InputError
+from datamodules.folder import Folder, folders_near, read_manifest
 from datamodules.mixture import Mixture, find_datasets, open_mixture
 from datamodules.shards.layout import SHARDS
 from datamodules.shards.reader import Shards, finished_shards
 from datamodules.storage import Location, is_local, locate
 from datamodules.text import table
 from dtp.evaluation.results import RESULTS, load_results
-from dtp.policy.folders import POLICY, RUN
+from dtp.policy.folders import LAST, POLICY, RUN
 
 OUTLIER = 10
 """An action this far out, where the 1st and 99th percentiles are at 1, is reported."""
@@ -41,6 +45,11 @@ def describe(
         return _policy(location)
     if kind == RUN.name:
         return _run(location)
+    if manifest and kind != SHARDS.name:
+        return _other(Folder(path, manifest))
+    near = [] if manifest else folders_near(path)
+    if near and not folders_near(path, SHARDS.name):
+        raise InputError(f"{path} is not one of dtp's folders. Did you mean {' or '.join(map(str, near[:10]))}?")
 
     folders = {name: SHARDS.open(place, unfinished=True) for name, place in find_datasets(location).items()}
     unfinished = {
@@ -166,3 +175,31 @@ def _run(location: Location) -> Description:
         facts["policy"] = policy.facts
         lines.append(policy.text)
     return Description(facts, "\n".join(lines))
+
+
+def _other(folder: Folder) -> Description:
+    """The folders of `dtp-rl`, whose code lies above this, by what they say of themselves."""
+    manifest, path = folder.manifest, folder.path
+    facts = {"kind": manifest.kind, "complete": manifest.complete} | manifest.settings | manifest.details
+    if manifest.complete and (path / "summary.json").exists():
+        facts |= read_json(path / "summary.json")
+    if (path / LAST).exists():
+        from dtp.policy.saved import read_torch_file
+
+        facts["step"] = read_torch_file(Path(str(path / LAST))).get("global_step")
+    lines = [
+        f"{path}: {manifest.kind.replace('-', ' ')}, {'finished' if manifest.complete else 'running or interrupted'}"
+    ]
+    shown = {key: value for key, value in facts.items() if key not in ("kind", "complete")}
+    for key, value in sorted(shown.items(), key=lambda item: isinstance(item[1], dict)):
+        if words := ", ".join(_leaves(value)):
+            lines.append(textwrap.fill(f"{key}: {words}", 120, subsequent_indent="  ", max_lines=6))
+    return Description(facts, "\n".join(lines))
+
+
+def _leaves(value: object, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _leaves(inner, f"{name}.{key}" if name else key)
+    elif value is not None:
+        yield f"{name}={value}" if name else str(value)
