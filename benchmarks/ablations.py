@@ -110,15 +110,19 @@ def report(out: Path, seeds: range) -> None:
         ["", "success, %", "by seed", "against the base, with the 95% interval", "median grasp error, mm"], rows
     )
 
-    sooner = pd.DataFrame([speed_up(out / f"runs/paper-{seed}", out / f"runs/shortcuts-{seed}") for seed in seeds])
+    def sooner(name: str, than: str) -> str:
+        ratios = [speed_up(out / f"runs/{than}-{seed}", out / f"runs/{name}-{seed}").seconds for seed in seeds]
+        return geometric_mean(np.array(ratios)).show(".2f")
+
     rates = [f"{100 * successes(name).mean():.1f}%" for name in ("fine-tuned", "from-scratch")]
     failures = ratio_of_means(1 - successes("combined"), 1 - successes("base"))
     hypotheses = {
         "combined: failures, as a share of the base's": failures.show(".2f"),
         "flow at 2 steps against diffusion at 10, points": gain("flow", "base"),
-        "shortcuts: times sooner than paper, in seconds": geometric_mean(sooner.seconds.to_numpy()).show(".2f"),
-        "shortcuts: times sooner than paper, in steps": geometric_mean(sooner.step.to_numpy()).show(".2f"),
-        "shortcuts against paper, points": gain("shortcuts", "paper"),
+        "all three shortcuts: times sooner than paper": sooner("shortcuts", "paper"),
+        "all three shortcuts against paper, points": gain("shortcuts", "paper"),
+        "all but clips: times sooner than paper": sooner("base", "paper"),
+        "all but clips against paper, points": gain("base", "paper"),
         f"20 demonstrations: pretrained ({rates[0]}) against not ({rates[1]})": gain("fine-tuned", "from-scratch"),
     }
     print_table(["", "with the 95% interval"], list(hypotheses.items()))

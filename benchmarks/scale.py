@@ -23,7 +23,7 @@ MILLIONS_OF_FRAMES = [26.75, 7.05, 3.95, 3.79, 2.46, 2.14, 1.4, 1.14, 0.36, 0.33
 FIRST_BATCH = """
 import sys
 from datamodules import ShardDataModule
-next(iter(ShardDataModule(sys.argv[1], workers=2).train_dataloader()))
+next(iter(ShardDataModule(sys.argv[1], clip_windows=4, workers=2).train_dataloader()))
 print(flush=True)
 """
 
@@ -67,7 +67,7 @@ def main() -> None:
             assert fresh.stdout is not None
             fresh.stdout.readline()
             from_launch = time.perf_counter() - start
-        start, data, memory = time.perf_counter(), ShardDataModule(root, workers=2), []
+        start, data, memory = time.perf_counter(), ShardDataModule(root, clip_windows=4, workers=2), []
         for number, _ in zip(range(batches + 1), data.train_dataloader(), strict=False):
             if number == 0:
                 first = time.perf_counter() - start

@@ -2,6 +2,7 @@
 trainer: {max_steps: 100000}
 data:
   batch_size: 8192 # 32 GPUs x 256. Fewer GPUs accumulate gradients to reach it.
+  clip_windows: 4
   mixture: # Percent of the windows, from Table 1 of "Diffusion Transformer Policy" (arXiv 2410.15959).
     bridge_orig: 21.86
     kuka: 17.47

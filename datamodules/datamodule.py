@@ -31,7 +31,7 @@ class ShardDataModule(LightningDataModule):
         window: What the policy sees and predicts.
         batch_size: Windows in one optimiser step, over all devices and accumulated batches.
         device_batch_size: The most windows that a device takes at once. Gradients accumulate as far as that needs.
-        clip_windows: Consecutive windows that are read together and share their frames.
+        clip_windows: Consecutive windows that are read together and share their frames: faster, and less varied.
         clip_actions: Whether normalised actions are limited to [-1, 1].
         statistics: A JSON file of action statistics in OpenVLA's layout, to use instead of the shards' own.
         max_instruction_bytes: Leaves out the steps whose instruction is longer than this.
@@ -50,7 +50,7 @@ class ShardDataModule(LightningDataModule):
         window: Window = Window(),
         batch_size: int = 256,
         device_batch_size: int = 256,
-        clip_windows: int = 4,
+        clip_windows: int = 1,
         clip_actions: bool = True,
         statistics: str | None = None,
         max_instruction_bytes: int | None = None,

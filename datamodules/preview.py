@@ -4,7 +4,6 @@ from contextlib import suppress
 
 from datamodules import images
 from datamodules.episode import EncodedImages, Episode
-from datamodules.errors import InputError
 from datamodules.recipes.table import built_in_recipes
 from datamodules.sources.rlds import RecordFile, RldsReader
 from datamodules.sources.tfrecord import DamagedRecord, read_records
@@ -13,7 +12,6 @@ from datamodules.storage import locate
 JPEG_BYTES_PER_PIXEL = 0.33
 """Of real robot frames at the quality that shards use."""
 TAR_BYTES_PER_FRAME = 768
-GRIPPER_SLACK = 0.05
 
 
 def preview(reader: RldsReader, file: RecordFile, image_size: int) -> float:
@@ -28,7 +26,7 @@ def preview(reader: RldsReader, file: RecordFile, image_size: int) -> float:
             read += len(record)
             if isinstance(episode := reader.parse(record, file.name, held_out=False), Episode):
                 if is_users:
-                    _check_grippers(episode, reader)
+                    reader.conventions.action.check_grippers(episode.actions, f"Recipe {reader.recipe.name}")
                 with suppress(ValueError):
                     written += _stored_bytes(episode, reader, image_size)
     return written / read
@@ -45,14 +43,3 @@ def _stored_bytes(episode: Episode, reader: RldsReader, image_size: int) -> floa
             TAR_BYTES_PER_FRAME + (len(frames[0]) if copied else JPEG_BYTES_PER_PIXEL * height * width)
         )
     return total
-
-
-def _check_grippers(episode: Episode, reader: RldsReader) -> None:
-    space = reader.conventions.action
-    for name, is_gripper, values in zip(space.names, space.grippers, episode.actions.T, strict=True):
-        if is_gripper and (values.min() < -GRIPPER_SLACK or values.max() > 1 + GRIPPER_SLACK):
-            raise InputError(
-                f"Recipe {reader.recipe.name} gives `{name}` values from {values.min():.3g} to {values.max():.3g}, and "
-                "a gripper must run from 0 (closed) to 1. Apply `clip` or `invert` to it, or give the column another "
-                "name in `action_space.names`, so that it is normalised like the rest."
-            )

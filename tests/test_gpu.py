@@ -32,7 +32,7 @@ WIDE = {
 
 
 def test_nvjpeg_gives_the_cpus_frames(shards):
-    data = ShardDataModule(str(shards), window=Window(image_size=32))
+    data = ShardDataModule(str(shards), window=Window(image_size=32), clip_windows=4)
     clips = [data.training_order.clip(n) for n in range(8)]
     cpu, gpu = (ClipLoader(data.sources, data.window, 4, decode).load(clips, 0, 8) for decode in (True, False))
 

@@ -66,6 +66,7 @@ def isolated(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def measure(side: Side, inputs: Path, size: int, one_core: bool, packages: Sequence[str]) -> Cost:
+    multiprocessing.set_start_method("fork", force=True)  # For the loader's workers, as in a process of its own.
     sys.path += packages
     if one_core:
         use_one_core()

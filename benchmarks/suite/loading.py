@@ -1,6 +1,7 @@
 """As many windows as the dataset has frames, on one core, from the page cache, after the first batch.
 
-A window is two frames and 16 actions. Loaders that would take long are stopped early, and their time is scaled up.
+A window is two frames and 16 actions, or 11 on CALVIN. dtp reads clips of four, as `oxe` and `calvin` do.
+Loaders that would take long are stopped early, and their time is scaled up.
 """
 
 import functools
@@ -22,6 +23,7 @@ from benchmarks.suite.converting import tensorflow_episodes, tensorflow_resize
 from datamodules import ShardDataModule
 from datamodules.clips import ClipLoader
 from datamodules.images import make_square
+from datamodules.window import Window
 from tests.lerobot_data import FRONT
 
 BATCH = 128
@@ -41,8 +43,10 @@ def _drawing(counts: Iterator[int], windows: int) -> Work:
     return work
 
 
-def loading(folder: Path, windows: int, *, decode: bool = True) -> Work:
-    data = ShardDataModule(str(inputs.convert_source(folder, Path("shards"))))
+def loading(folder: Path, windows: int, *, decode: bool = True, horizon: int = 15) -> Work:
+    data = ShardDataModule(
+        str(inputs.convert_source(folder, Path("shards"))), window=Window(horizon=horizon), clip_windows=4
+    )
     loader, clips = ClipLoader(data.sources, data.window, 4, decode), map(data.training_order.clip, itertools.count())
     batches = (loader.load(list(itertools.islice(clips, BATCH // 4)), 0, BATCH // 4) for _ in itertools.count())
     return _drawing((int(batch.valid[..., 0].sum()) for batch in batches), windows)
@@ -94,10 +98,10 @@ def one_file_a_frame(folder: Path, windows: int) -> Work:
     random, starts = np.random.default_rng(0), inputs.calvin_starts(windows)
 
     def window() -> int:
-        first = random.choice(starts) + random.integers(49)
-        files = [np.load(folder / f"source/training/episode_{first + step:07d}.npz") for step in range(16)]
+        first = random.choice(starts) + random.integers(54)
+        files = [np.load(folder / f"source/training/episode_{first + step:07d}.npz") for step in range(11)]
         make_square(torch.from_numpy(np.stack([file["rgb_static"] for file in files[:2]])), 224, "pad")
-        return len(np.stack([file["rel_actions"] for file in files])) // 16
+        return len(np.stack([file["rel_actions"] for file in files])) // 11
 
     return _drawing(iter(window, None), windows)
 
@@ -120,6 +124,15 @@ CASES = [
     Case("loader, RLDS", "windows", (620, 6200), inputs.rlds, loading, "tf.data", tf_data, True),
     Case("loader, RLDS", "windows", (620, 6200), inputs.rlds, loading, "streaming webdataset", streaming, True),
     Case("loader, leaving JPEGs to the GPU", "windows", (620, 6200), inputs.rlds, *_ENCODED, True),
-    Case("loader, CALVIN", "windows", (260, 2600), inputs.calvin, loading, "one .npz a frame", one_file_a_frame, True),
+    Case(
+        "loader, CALVIN",
+        "windows",
+        (260, 2600),
+        inputs.calvin,
+        functools.partial(loading, horizon=10),
+        "one .npz a frame",
+        one_file_a_frame,
+        True,
+    ),
     Case("loader, LeRobot", "windows", (300, 3000), inputs.lerobot, loading, "LeRobotDataset", lerobot_dataset, True),
 ]

@@ -65,7 +65,7 @@ CASES = [
     ),
     Case(
         "RL update",
-        "a batch",
+        "in a batch",
         (2, 20),
         None,
         updating,

@@ -135,7 +135,10 @@ def _version_folder(source: UPath) -> UPath:
     ]
     if below:
         raise InputError(f"{source} is above the dataset. Give one of the folders in it: {', '.join(below)}.")
-    raise InputError(f"{source} is not an RLDS dataset: there is no {INFO} in it, or it cannot be reached.")
+    raise InputError(
+        f"{source} is not an RLDS dataset, a CALVIN archive or a LeRobot folder: there is no {INFO}, training folder "
+        "or meta/info.json in it, or it cannot be reached."
+    )
 
 
 def conventions_for(recipe: Recipe, schema: Schema, cameras: Sequence[str] | None = None) -> Conventions:

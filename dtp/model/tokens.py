@@ -1,7 +1,9 @@
 """Instructions as CLIP's tokens."""
 
 import functools
+import importlib.util
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +21,11 @@ _MAX_CHARACTERS = 10_000
 
 @functools.cache
 def _tokenizer() -> Any:
-    from open_clip.tokenizer import SimpleTokenizer
-
-    return SimpleTokenizer()
+    """Its module is loaded alone, since the package would import timm and the compiler, which takes four seconds."""
+    package: Any = importlib.util.find_spec("open_clip")
+    spec: Any = importlib.util.spec_from_file_location("clip_tokenizer", Path(package.origin).with_name("tokenizer.py"))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.SimpleTokenizer()
 
 
 @functools.lru_cache(maxsize=2**16)

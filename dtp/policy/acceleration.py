@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from dtp.model import Prefix, Trunk
+
 GRAPHS_KEPT = 8
 
 
@@ -55,15 +57,15 @@ class PreparedLinear(nn.Module):
         self.weight, self.bias = linear.weight, linear.bias
         weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach()
         if weight.is_cpu:
-            self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, None), bias
+            self.prepared_weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, None), bias
         else:
-            self._weight, self._bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
+            self.prepared_weight, self._bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.is_cpu and not torch.is_grad_enabled():
-            return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
+            return torch.ops.mkldnn._linear_pointwise(inputs, self.prepared_weight, self._bias, "none", [], "")
         if inputs.is_cuda and torch.is_autocast_enabled():
-            return nn.functional.linear(inputs, self._weight, self._bias)
+            return nn.functional.linear(inputs, self.prepared_weight, self._bias)
         return nn.functional.linear(inputs, self.weight, self.bias)
 
 
@@ -76,3 +78,18 @@ def prepare_linears(module: nn.Module, device: torch.device, *, half: bool) -> N
             setattr(module, name, PreparedLinear(child))
         else:
             prepare_linears(child, device, half=half)
+
+
+def fuse_continuation(trunk: Trunk) -> None:
+    """Makes a prepared trunk on a GPU continue few rows with `kernels`."""
+    from dtp.policy import kernels
+
+    plain = trunk.continuation
+
+    def continuation(prefix: Prefix, branches: int, length: int) -> Callable[[Tensor], Tensor]:
+        if torch.is_autocast_enabled() and len(prefix.valid) * branches * length <= kernels.MAX_ROWS:
+            return kernels.continuation(trunk, prefix, branches, length)
+        return plain(prefix, branches, length)
+
+    if kernels.fits(trunk):
+        trunk.continuation = continuation  # type: ignore[method-assign]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from datamodules.window import Window
 from dtp.model import Network, Prefix
 from dtp.model.blocks import tune_blocks
 from dtp.model.tokens import MAX_TOKENS
-from dtp.policy.acceleration import Graphed, prepare_linears
+from dtp.policy.acceleration import Graphed, fuse_continuation, prepare_linears
 
 INSTRUCTIONS_KEPT = 128
 
@@ -41,12 +42,14 @@ def network_inputs(
 
 class Engine:
     def __init__(self, network: Network, window: Window, device: torch.device, *, compiled: bool) -> None:
-        self._window = window
+        self._window, self._compiled = window, compiled
         self.network, self.device = network.eval().requires_grad_(False).to(device), device
         self._half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         tune_blocks(network, compiled=compiled)
         for part in (network.vision, network.qformer, network.trunk):
             prepare_linears(part, device, half=self._half)
+        if compiled and self._half:
+            fuse_continuation(network.trunk)
         self._see, self._plan = self._fast(self._encode_frames), self._fast(self._sample)
         self._read_one = functools.lru_cache(INSTRUCTIONS_KEPT)(self._encode_text)
         self.read = functools.lru_cache(1)(self._read_all)
@@ -63,7 +66,7 @@ class Engine:
 
     def _encode_text(self, instruction: str) -> Reading:
         # Eager, because compiling for every length of text would cost far more than it could save.
-        with self._autocast(), torch.compiler.set_stance("force_eager"):
+        with self._autocast(), torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
             text = self.network.read_text([instruction], self.device)
             prefix = self.network.text_prefix(text)
         stacked = torch.stack([torch.stack(prefix.keys, 1), torch.stack(prefix.values, 1)], 1)

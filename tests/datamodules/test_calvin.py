@@ -115,7 +115,7 @@ def test_real_frames_convert_to_under_25_kb(tmp_path):
 
 def test_scene_d_stays_out_and_whole_recordings_are_held_out(converted):
     episodes = list(read_episodes(converted))
-    data = ShardDataModule(str(converted))
+    data = ShardDataModule(str(converted), clip_windows=4)
 
     sides = [{each.metadata["recording"] for each in episodes if each.held_out == held} for held in (False, True)]
     assert sides == [{0, 2}, {1, 3}]

@@ -51,7 +51,7 @@ def test_every_window_has_the_right_frames_state_actions_and_text(shards, frames
 
 
 def test_held_out_episodes_enter_neither_training_nor_the_statistics(shards):
-    data = ShardDataModule(str(shards), window=Window(image_size=16), batch_size=64)
+    data = ShardDataModule(str(shards), window=Window(image_size=16), clip_windows=4, batch_size=64)
 
     assert {number for batch in first_batches(data, 4) for number in batch.origin[:, 1].tolist()} == set(range(8))
     assert {clip.segment for clip in data.validation_clips} == {8, 9}
@@ -69,7 +69,9 @@ def test_batches_depend_on_the_seed_and_not_on_the_workers(shards):
 
 def test_a_clip_never_spans_two_instructions(tmp_path):
     write_shards(tmp_path, [counting_episode(0, 9, instruction="open", later_instructions={3: "close"})])
-    (batch,) = first_batches(ShardDataModule(str(tmp_path), window=Window(image_size=16), batch_size=12), 1)
+    (batch,) = first_batches(
+        ShardDataModule(str(tmp_path), window=Window(image_size=16), clip_windows=4, batch_size=12), 1
+    )
 
     clips = zip(batch.origin[:, 2].tolist(), batch.valid[..., 0].sum(1).tolist(), batch.instructions, strict=True)
 
@@ -78,7 +80,7 @@ def test_a_clip_never_spans_two_instructions(tmp_path):
 
 def test_views_are_drawn_by_weight_and_an_absent_one_falls_back_to_the_first(tmp_path):
     write_shards(tmp_path, [counting_episode(0, 4, views=("primary", "primary-2"))], cameras={"primary": [1, 1, 2]})
-    data = ShardDataModule(str(tmp_path), window=Window(image_size=16), batch_size=4000)
+    data = ShardDataModule(str(tmp_path), window=Window(image_size=16), clip_windows=4, batch_size=4000)
 
     drawn = Counter((first_batches(data, 1)[0].images["primary"][:, 0, 0, 0, 2] > 30).tolist())
 
@@ -93,7 +95,7 @@ def test_deferred_decoding_gives_the_same_frames_for_mixed_shapes(tmp_path):
     ]:
         images = {"primary": np.random.default_rng(0).integers(100, 256, (5, *size, 3), dtype=np.uint8)}
         write_shards(tmp_path / name, [counting_episode(0, 5, images=images)], name=name, resize=resize)
-    data = ShardDataModule(str(tmp_path), window=Window(image_size=32))
+    data = ShardDataModule(str(tmp_path), window=Window(image_size=32), clip_windows=4)
     clips = [data.training_order.clip(n) for n in range(6)]
 
     early, late = (ClipLoader(data.sources, data.window, 4, decode).load(clips, 0, 6) for decode in (True, False))
@@ -151,7 +153,9 @@ def test_damage_is_named_in_training_and_by_verify_and_can_be_mended(tmp_path, f
     damage(tmp_path / file)
 
     with pytest.raises(InputError, match=f"^{tmp_path / file} is damaged"):
-        first_batches(ShardDataModule(str(tmp_path), window=Window(image_size=16), batch_size=64, workers=1), 1)
+        first_batches(
+            ShardDataModule(str(tmp_path), window=Window(image_size=16), clip_windows=4, batch_size=64, workers=1), 1
+        )
     if "catalogue" not in file:
         with pytest.raises(InputError, match="train-00001"):
             list(read_episodes(tmp_path))

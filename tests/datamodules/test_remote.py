@@ -108,7 +108,7 @@ def test_conversion_and_training_on_s3_survive_a_restart_and_equal_the_local_one
 def test_training_fetches_little_more_than_its_batches_hold(s3):
     convert(shared("open-x/rlds/bridge_dataset"), f"s3://{s3.bucket}/bridge", workers=1)
     s3.bytes_sent = 0
-    data = ShardDataModule(f"s3://{s3.bucket}/bridge", window=Window(image_size=64))
+    data = ShardDataModule(f"s3://{s3.bucket}/bridge", window=Window(image_size=64), clip_windows=4)
     clips = map(data.training_order.clip, itertools.count())
 
     batch = ClipLoader(data.sources, data.window, 4, decode=False).load(list(itertools.islice(clips, 56)), 0, 56)

@@ -156,7 +156,8 @@ from dtp import Policy
 policy = Policy.load("policy", "cpu")
 policy.reset(0)
 action = policy.act({"primary": np.random.default_rng(0).integers(256, size=(24, 40, 3), dtype=np.uint8)}, "do task 1")
-print(json.dumps([action.tolist(), sorted({"pytorch_lightning", "tensorflow_datasets", "mujoco"} & set(sys.modules))]))
+heavy = {"pytorch_lightning", "tensorflow_datasets", "mujoco", "timm", "torch._dynamo"}
+print(json.dumps([action.tolist(), sorted(heavy & set(sys.modules))]))
 """
 
     action, heavy = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))

@@ -55,3 +55,11 @@ def test_a_mistyped_key_in_a_file_gets_a_suggestion(tmp_path):
 
     with pytest.raises(InputError, match=r"Did you mean 'model\.optimizer\.lr'"):
         parse("--config", tmp_path / "mine.yaml")
+
+
+def test_calvin_plus_is_calvin_with_three_inputs_and_no_clips():
+    stacked = parse(*(f"--config={name}" for name in ("calvin", "wrist", "state", "depth")), "--data.clip_windows=1")
+    plus = parse("--config=calvin-plus")
+
+    for key in ("data", "model", "trainer", "from_scratch"):
+        assert plus.config[key] == stacked.config[key]

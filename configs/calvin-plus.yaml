@@ -1,0 +1,11 @@
+# `calvin`, with the three inputs that helped in the ablations, and without clips, which hurt.
+# Convert the archive with --depth.
+from_scratch: false
+trainer: {max_steps: 120000}
+data:
+  window: {cameras: [primary, wrist], depth: [primary], state: true, horizon: 10}
+  batch_size: 128
+  clip_actions: false
+model:
+  optimizer: {warmup_steps: 8000, decay_steps: 120000}
+  augmentation: {enabled: false}
