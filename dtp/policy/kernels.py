@@ -7,7 +7,6 @@ to `Trunk.continuation`, on the CPU through Triton's interpreter.
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from jaxtyping import Float
@@ -17,13 +16,13 @@ from dtp.model.trunk import Layout, Prefix, Trunk
 
 MAX_ROWS = 64
 """Beyond this, the library's matrix products are faster."""
-_ROWS, _COLUMNS, _KEYS = 16, 16, 256
+_ROWS, _COLUMNS, _STRIDE, _KEYS = 16, 16, 256, 256
 
 
 @triton.jit
 def _linear_kernel(
-    inputs: tl.tensor, weight: tl.tensor, norm: tl.tensor, residual: tl.tensor, outputs: tl.tensor, rows: tl.int32, eps: tl.float32,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr,
+    inputs: tl.tensor, weight: tl.tensor, norm: tl.tensor, residual: tl.tensor, outputs: tl.tensor,
+    rows: tl.int32, eps: tl.float32, DEPTH: tl.constexpr, WIDTH: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -59,8 +58,8 @@ def _turned(heads: tl.tensor, cos: tl.tensor, sin: tl.tensor, real: tl.tensor, C
 
 @triton.jit
 def _attention_kernel(
-    fused: tl.tensor, keys: tl.tensor, values: tl.tensor, cos: tl.tensor, sin: tl.tensor, mask: tl.tensor, outputs: tl.tensor,
-    LENGTH: tl.constexpr, EARLIER: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
+    fused: tl.tensor, keys: tl.tensor, values: tl.tensor, cos: tl.tensor, sin: tl.tensor, mask: tl.tensor,
+    outputs: tl.tensor, LENGTH: tl.constexpr, EARLIER: tl.constexpr, HEADS: tl.constexpr, CHANNELS: tl.constexpr,
     TOKENS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     head, batch = tl.program_id(0), tl.program_id(1)
@@ -90,27 +89,31 @@ def _attention_kernel(
 
 
 def _linear(
-    inputs: Float[Tensor, "row depth"], layer: Any, *, norm: Any = None, residual: Tensor | None = None, gated: bool = False
+    inputs: Float[Tensor, "row depth"],
+    layer: Any,
+    *,
+    norm: Any = None,
+    residual: Tensor | None = None,
+    gated: bool = False,
 ) -> Float[Tensor, "row width"]:
     """`residual + layer(norm(inputs))`. If `gated`, the halves of the layer's outputs go through a SwiGLU."""
     weight, rows = layer.prepared_weight, len(inputs)
     width, depth = weight.shape[0] // (1 + gated), weight.shape[1]
     outputs = inputs.new_empty(rows, width, dtype=weight.dtype if residual is None else residual.dtype)
     scale, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-    stride = min(depth & -depth, TUNE["stride"])
-    _linear_kernel[width // _COLUMNS, triton.cdiv(rows, _ROWS)](
-        inputs, weight, scale, residual, outputs, rows, eps, depth, width, gated, _ROWS, _COLUMNS, stride, num_warps=TUNE["warps"], num_stages=TUNE["stages"]
-    )
+    tile = _ROWS, _COLUMNS, min(depth & -depth, _STRIDE)
+    kernel = _linear_kernel[width // _COLUMNS, triton.cdiv(rows, _ROWS)]
+    kernel(inputs, weight, scale, residual, outputs, rows, eps, depth, width, gated, *tile)
     return outputs
 
-TUNE = {"stride": 256, "warps": 4, "stages": 3, "attention_warps": 4, "keys": 256}
 
-def _attend(fused: Float[Tensor, "row fused"], keys: Tensor, values: Tensor, layout: Layout) -> Float[Tensor, "row width"]:
+def _attend(
+    fused: Float[Tensor, "row fused"], keys: Tensor, values: Tensor, layout: Layout
+) -> Float[Tensor, "row width"]:
     (batch, heads, earlier, channels), length = keys.shape, layout.mask.shape[2]
     outputs = fused.new_empty(len(fused), heads * channels)
-    _attention_kernel[heads, batch](
-        fused, keys, values, *layout, outputs, length, earlier, heads, channels, max(_ROWS, triton.next_power_of_2(length)), TUNE["keys"], num_warps=TUNE["attention_warps"]
-    )
+    tile = max(_ROWS, triton.next_power_of_2(length)), _KEYS
+    _attention_kernel[heads, batch](fused, keys, values, *layout, outputs, length, earlier, heads, channels, *tile)
     return outputs
 
 
