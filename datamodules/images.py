@@ -61,6 +61,15 @@ def encode(frame: Frame, *, bgr: bool = False, quality: int = JPEG_QUALITY) -> b
     return bytes(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), quality, channels, subsampling))
 
 
+def depth_readings(depth: Float[np.ndarray, "*frame height width"]) -> Float[np.ndarray, "*frame height width"]:
+    """With zero for no reading, which a sensor or a simulator's far plane may also give as NaN or a huge number."""
+    finite = np.where(np.isfinite(depth), depth, 0).astype(np.float32)
+    far = finite > MAX_DEPTH
+    if finite.min() < 0 or far.sum() > 0.9 * np.count_nonzero(finite):
+        raise ValueError(f"must be in metres, from 0 to {MAX_DEPTH}, got {finite.min():g} to {finite.max():g}")
+    return np.where(far, 0, finite)
+
+
 def _millimetres(depth: Float[np.ndarray, "height width"], shape: tuple[int, int]) -> np.ndarray:
     """Resizes by taking the nearest pixel: an average across an edge would be a point in mid-air."""
     rows, columns = (
@@ -70,7 +79,7 @@ def _millimetres(depth: Float[np.ndarray, "height width"], shape: tuple[int, int
 
 
 def encode_depth(depth: Float[np.ndarray, "height width"], shape: tuple[int, int]) -> bytes:
-    return bytes(imagecodecs.png_encode(_millimetres(depth, shape).astype(np.uint16), level=3))
+    return bytes(imagecodecs.png_encode(_millimetres(depth_readings(depth), shape).astype(np.uint16), level=3))
 
 
 def decode_depth(data: bytes) -> Float[np.ndarray, "height width"]:

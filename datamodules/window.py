@@ -28,7 +28,7 @@ class Window:
             raise InputError(f"cameras must list at least one camera, each once, got {list(self.cameras)}.")
         if not set(self.depth) <= set(self.cameras) or len(set(self.depth)) != len(self.depth):
             raise InputError(
-                f"depth must be among the cameras {list(self.cameras)}, each once, got {list(self.depth)}."
+                f"data.window.depth must be among the cameras {list(self.cameras)}, each once, got {list(self.depth)}."
             )
 
     @property

@@ -14,7 +14,7 @@ from upath import UPath
 from datamodules.conventions import Conventions
 from datamodules.episode import Dropped, EncodedImages, Episode, Faulty
 from datamodules.errors import InputError
-from datamodules.images import MAX_DEPTH, encode_depth, stored_shape
+from datamodules.images import depth_readings, encode_depth, stored_shape
 from datamodules.shards.frames import UnusableFrame, stored_frames
 from datamodules.shards.index import MAX_STEPS, IndexBuilder
 from datamodules.shards.layout import (
@@ -115,6 +115,11 @@ def _problem(episode: Episode, conventions: Conventions) -> str | None:
             return f"it has {len(frames[view])} frames of {view} for {len(episode)} actions"
     for role in conventions.depth or ():
         depths = episode.depths.get(role, np.zeros(0))
-        if depths.ndim != 3 or len(depths) != len(episode) or not 0 <= depths.min() <= depths.max() <= MAX_DEPTH:
-            return f"it needs a depth of {role} for each action, from 0 to {MAX_DEPTH} m"
+        if depths.ndim != 3 or len(depths) != len(episode):
+            return f"it needs a depth of {role} for each action"
+        try:
+            for depth in depths:
+                depth_readings(depth)
+        except ValueError as error:
+            return f"its depth of {role} {error}"
     return None

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 
 def fit(parser: ArgumentParser, arguments: Sequence[str]) -> None:
@@ -13,10 +14,14 @@ def fit(parser: ArgumentParser, arguments: Sequence[str]) -> None:
 def validate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     from dtp.policy.folders import RUN
     from dtp.training.commands import Job
+    from dtp.training.config import only_own_classes
 
-    if arguments and not arguments[0].startswith("-"):
-        arguments = [f"--config={RUN.open(arguments[0], unfinished=True).path / 'config.yaml'}", *arguments[1:]]
-    Job("validate", arguments).validate()
+    words, is_run = [word for word in arguments if word != "--trust"], arguments and not arguments[0].startswith("-")
+    if is_run:
+        words[0] = f"--config={RUN.open(words[0], unfinished=True).path / 'config.yaml'}"
+    with only_own_classes() if is_run and "--trust" not in arguments else nullcontext():
+        job = Job("validate", words)
+    job.validate()
 
 
 def prepare(parser: ArgumentParser, arguments: Sequence[str]) -> None:

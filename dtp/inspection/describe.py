@@ -140,9 +140,10 @@ def _policy(location: Location) -> Description:
         f"{saved.source}{f', step {saved.step}' if saved.step else ''}: "
         f"{parameters:,} parameters, SHA-256 {saved.digest[:16]}",
         f"Parts: {parts}",
-        f"Reads {window.frames} frames of {', '.join(window.cameras)} at {window.image_size} pixels"
-        f"{', and the state' * window.state}.",
-        f"Predicts {window.horizon} actions of {spec.action_size} numbers, and executes {spec.execute}.",
+        f"Reads {window.frames} frames at {window.image_size} pixels: {', '.join(window.inputs)}.",
+        *spec.masked_inputs(),
+        f"Predicts {window.horizon} actions of {spec.action_size} numbers, and executes {spec.execute}"
+        f"{f', ensembled at {spec.ensemble}' if spec.ensemble else ''}.",
         table(["acts as", "robot", "Hz", "units", "frame"], rows),
     ]
     facts = {

@@ -1,7 +1,7 @@
 """The network's settings, and their plain form in checkpoints and policies."""
 
 import pkgutil
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
@@ -43,6 +43,8 @@ class NetworkConfig:
         plain = asdict(self)
         for name in REPLACEABLE:
             kind = type(getattr(self, name))
+            if not is_dataclass(kind):
+                raise InputError(f"{kind.__name__} must be a dataclass, so that its settings can be saved.")
             module = "dtp.model" if kind in BUILT_IN.values() else kind.__module__
             plain[name] = {"class_path": f"{module}.{kind.__qualname__}", "init_args": plain[name]}
         return plain

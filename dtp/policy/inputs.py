@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from datamodules.errors import InputError
-from datamodules.images import MAX_DEPTH
+from datamodules.images import depth_readings
 from dtp.model.tokens import token_ids
 
 MAX_SIDE = 8192
@@ -49,13 +49,10 @@ def check_depths(
                 f"The depth of {camera!r} must be floats in metres, one for each pixel of its frame {shape}, "
                 f"got {depth.dtype} {depth.shape}."
             )
-        depth = np.where(np.isfinite(depth), depth, 0).astype(np.float32)
-        if not 0 <= depth.min() <= depth.max() <= MAX_DEPTH:
-            raise InputError(
-                f"The depth of {camera!r} must be in metres, from 0 to {MAX_DEPTH}, "
-                f"got {depth.min():g} to {depth.max():g}."
-            )
-        checked.append(depth)
+        try:
+            checked.append(depth_readings(depth))
+        except ValueError as error:
+            raise InputError(f"The depth of {camera!r} {error}.") from None
     return checked
 
 

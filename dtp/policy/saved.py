@@ -73,6 +73,12 @@ class PolicySpec(Record):
     def state_size(self) -> int:
         return max(body.conventions.state_size for body in self.embodiments.values()) if self.window.state else 0
 
+    def masked_inputs(self) -> list[str]:
+        """A sentence for each dataset that lacks some of the inputs."""
+        offered = {name: self.window.within(body.conventions).inputs for name, body in self.embodiments.items()}
+        lacking = {name: [each for each in self.window.inputs if each not in own] for name, own in offered.items()}
+        return [f"Masked in {name}, which lacks them: {', '.join(own)}." for name, own in lacking.items() if own]
+
     def build(self, config: NetworkConfig) -> Network:
         optional = self.window.state and not all(body.conventions.state_size for body in self.embodiments.values())
         network = Network(config, self.window, self.action_size, self.state_size, state_optional=optional)

@@ -190,7 +190,7 @@ class Job:
                 raise InputError(
                     f"{dataset}: {error} To leave such steps out, pass --data.max_instruction_bytes {limit}"
                 ) from None
-        log.info("%s", data.mixture.plan(steps * data.batch_size))
+        log.info("%s", "\n".join([data.mixture.plan(steps * data.batch_size), *self.module.spec.masked_inputs()]))
         for name, shards in data.mixture.datasets.items():
             if shards.settings["image_size"] < data.window.image_size:
                 log.info(

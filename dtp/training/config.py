@@ -6,11 +6,14 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 from jsonargparse import Namespace, set_parsing_settings
+from jsonargparse._common import parsing_settings
 from jsonargparse.typing import Path_fr, PositiveInt
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
@@ -65,6 +68,14 @@ def configs_first(arguments: Sequence[str], family: str = "") -> list[str]:
     return [*configs, *overrides]
 
 
+@contextmanager
+def only_own_classes() -> Iterator[None]:
+    """Meanwhile, a config can import nothing but dtp and Lightning."""
+    with mock.patch.dict(parsing_settings):  # jsonargparse has no call that lifts a denial.
+        set_parsing_settings(import_path_denylist=["*"], import_path_allowlist=["dtp", "pytorch_lightning"])
+        yield
+
+
 class ConfigParser(LightningArgumentParser):
     """Turns a mistake into an `InputError`, with a suggestion."""
 
@@ -81,10 +92,20 @@ class ConfigParser(LightningArgumentParser):
         unknown_key = r"unrecognized arguments: --([\w.]+)|[Oo]ption '([\w.]+)'"
         if "Did you mean" not in message and (found := re.search(unknown_key, message)):
             group = re.match(r"Group '([\w.]+)'", message)
+            part = re.match(r'Parser key "model\.network\.(text|vision|head)"', message)
             mistyped = f"{group[1]}.{found[2]}" if group else found[1] or found[2]
             message = f"Unknown config key {mistyped!r}.{suggest(mistyped, keys)}"
+            if part:
+                message += (
+                    f" The chosen {part[1]} has no such setting. If an overlay sets it, as `paper` does, "
+                    f"give that overlay before the one that chooses the {part[1]}."
+                )
         elif found := re.search(r"dot import path string: (\w+)", message):
             message = str(unknown("class", found[1], [path.rpartition(".")[2] for path in BUILT_IN]))
+        elif found := re.search(r"Importing '([\w.]+)' is not allowed", message):
+            message = f"This run names {found[1]}, which would run code from outside dtp. If you trust it, add --trust."
+        elif "No module named" in message:
+            message += "\nIf that is a file of yours, put its folder on PYTHONPATH."
         raise InputError(message) from None
 
 

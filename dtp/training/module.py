@@ -14,6 +14,7 @@ from datamodules.errors import InputError
 from datamodules.order import mix
 from dtp.model import Network, NetworkConfig, Prefix, Randomness
 from dtp.model.blocks import tune_blocks
+from dtp.model.trial import try_parts
 from dtp.policy.ensembling import check_ensemble
 from dtp.policy.saved import PolicySpec, checkpoint_header
 from dtp.training.augmentation import DRAWS, Augmentation
@@ -75,6 +76,7 @@ class PolicyModule(LightningModule):
         plain = {"window": data.window, "network": self.network_config.plain(), "execute": self.execute}
         plain["ensemble"] = check_ensemble(self.ensemble, self.execute, data.window.horizon)
         self.spec = PolicySpec.parse(plain | {"embodiments": data.embodiments}, "The config")
+        try_parts(self.network_config, data.window, self.spec.action_size)
         self.network = self.spec.build(self.network_config)
         self._seed = data.seed
         means = [

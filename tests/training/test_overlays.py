@@ -10,8 +10,10 @@ import torch
 import dtp
 from datamodules import ShardDataModule
 from datamodules.errors import InputError
+from datamodules.images import decode_depth, encode_depth
 from datamodules.window import Window
 from dtp import Policy
+from dtp.inspection.describe import describe
 from dtp.policy.saved import SavedPolicy, read_torch_file
 from dtp.training.commands import Job
 from dtp.training.config import as_arguments
@@ -94,7 +96,7 @@ def test_overlays_train_export_and_act_all_together(rich, origin, tmp_path, over
 @pytest.mark.parametrize("pair", list(itertools.combinations(OVERLAYS, 2)), ids="+".join)
 def test_every_pair_of_overlays_works_or_is_refused_at_once(rich, origin, tmp_path, pair):
     if pair == ("head-discrete", "paper"):
-        with pytest.raises(InputError, match="draws"):
+        with pytest.raises(InputError, match=r"draws.*give that overlay before"):
             trains_exports_and_acts(rich, origin, tmp_path, pair)
         assert not list(tmp_path.iterdir())
     else:
@@ -147,6 +149,7 @@ def test_what_a_dataset_lacks_is_masked_and_not_asked_for(mixture, origin, tmp_p
     torch.testing.assert_close(mixed[~has], alone[~has])
     torch.testing.assert_close(mixed[has], whole[has])
     assert not torch.allclose(mixed[has], alone[has], atol=1e-3)
+    assert "Masked in bare, which lacks them: camera 'wrist', depth of 'primary', robot state." in describe(run).text
     assert bare.act({"primary": observation()["images"]["primary"]}, "go").shape == (7,)
     with pytest.raises(InputError, match="Camera 'wrist' is missing"):
         Policy.load(run, dataset="counting").act({"primary": observation()["images"]["primary"]}, "go")
@@ -165,10 +168,11 @@ def test_training_and_acting_see_the_same_depth(rich, tmp_path):
 
     torch.testing.assert_close(memory.history[-1].frames[-1][0], batch.depths["primary"][0, -1], atol=0, rtol=0)
     assert batch.depths["primary"][0, -1, 0, 0] == pytest.approx(0.5 + 0.01 * step)
-    holes = np.where(np.eye(16), np.nan, 1.0)
-    np.testing.assert_array_equal(
-        *(actions_of(policy, depths={"primary": own}) for own in (holes, np.nan_to_num(holes)))
-    )
+    holes = np.where(np.eye(16), 0, 1.0)
+    for no_reading in (np.nan, 100.0):
+        given = np.where(holes, 1.0, no_reading)
+        np.testing.assert_array_equal(*(actions_of(policy, depths={"primary": own}) for own in (holes, given)))
+        np.testing.assert_array_equal(decode_depth(encode_depth(given, (16, 16))), holes)
     for depths, message in [
         (None, "Pass depths="),
         ({"primary": np.full((16, 16), 700, np.uint16)}, "floats in metres"),
