@@ -5,7 +5,7 @@ Running it again continues, and prints the tables.
 
 import argparse
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -74,19 +74,25 @@ def run_arm(out: Path, job: tuple[int, str]) -> None:
 
 
 def learning_curve(run: Path) -> pd.DataFrame:
-    """The validation error by step, with the seconds of training until then, less the first interval's start-up."""
+    """The validation error by step, and the seconds that a step took just before."""
     metrics = pd.read_csv(run / "metrics.csv").groupby("step").first()
-    seconds = metrics["speed/data_wait_seconds"] / metrics["speed/data_wait_share"]
-    seconds.iloc[0] = seconds.median()
-    return pd.DataFrame({"error": metrics["val/action_error"], "seconds": seconds.cumsum()}).dropna().reset_index()
+    seconds = metrics["speed/data_wait_seconds"] / metrics["speed/data_wait_share"] / metrics.index.diff()
+    return pd.DataFrame({"error": metrics["val/action_error"], "step_seconds": seconds}).dropna().reset_index()
 
 
-def speed_up(slow: Path, fast: Path) -> pd.Series:
-    """How much sooner one run reaches the lowest validation error that both reach, in steps and in seconds."""
-    curves = [learning_curve(run) for run in (slow, fast)]
-    goal = max(curve.error.min() for curve in curves)
-    first, second = (curve[curve.error <= goal].iloc[0] for curve in curves)
-    return (first / second)[["step", "seconds"]]
+def speed_ups(slow: Sequence[Path], fast: Sequence[Path]) -> np.ndarray:
+    """For each seed, how much sooner one arm reaches the lowest validation error that both reach.
+
+    Steps are priced at an arm's fastest, so that start-up and other work on the machine do not count.
+    """
+    arms = [[learning_curve(run) for run in runs] for runs in (slow, fast)]
+    prices = [min(curve.step_seconds.min() for curve in curves) for curves in arms]
+    ratios = []
+    for pair in zip(*arms, strict=True):
+        goal = max(curve.error.min() for curve in pair)
+        first, second = (curve.step[curve.error <= goal].iloc[0] for curve in pair)
+        ratios.append(first / second)
+    return np.array(ratios) * prices[0] / prices[1]
 
 
 def report(out: Path, seeds: range) -> None:
@@ -111,8 +117,8 @@ def report(out: Path, seeds: range) -> None:
     )
 
     def sooner(name: str, than: str) -> str:
-        ratios = [speed_up(out / f"runs/{than}-{seed}", out / f"runs/{name}-{seed}").seconds for seed in seeds]
-        return geometric_mean(np.array(ratios)).show(".2f")
+        runs = ([out / f"runs/{arm}-{seed}" for seed in seeds] for arm in (than, name))
+        return geometric_mean(speed_ups(*runs)).show(".2f")
 
     rates = [f"{100 * successes(name).mean():.1f}%" for name in ("fine-tuned", "from-scratch")]
     failures = ratio_of_means(1 - successes("combined"), 1 - successes("base"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import dtp
-from benchmarks.ablations import EPISODES, learning_curve, speed_up
+from benchmarks.ablations import EPISODES, learning_curve, speed_ups
 from benchmarks.common import print_table
 
 ARMS = {"paper": ("paper",), "shortcuts": ()}
@@ -33,12 +33,12 @@ def main() -> None:
         run = dtp.fit("oxe", *overlays, overrides=overrides | {"trainer.default_root_dir": out / name})
         score = dtp.evaluate("tabletop", run, out / f"{name}-results", episodes=EPISODES, compile=False).score
         last, (low, high) = learning_curve(run).iloc[-1], score.interval
-        rows.append([name, last.seconds, last.error, f"{score.rate:.1%} ({low:.1%} to {high:.1%})"])
+        rows.append([name, 1000 * last.step_seconds, last.error, f"{score.rate:.1%} ({low:.1%} to {high:.1%})"])
         gc.collect()
         torch.cuda.empty_cache()
-    print_table(["", "seconds of training", "last validation error", "success"], rows, "cuda")
-    sooner = speed_up(out / "paper", out / "shortcuts")
-    print(f"The shortcuts reach the lowest error that both reach {sooner.seconds:.2f} times sooner.")
+    print_table(["", "ms a step", "last validation error", "success"], rows, "cuda")
+    (sooner,) = speed_ups([out / "paper"], [out / "shortcuts"])
+    print(f"The shortcuts reach the lowest error that both reach {sooner:.2f} times sooner.")
     print(dtp.compare(out / "paper-results", out / "shortcuts-results").headline)
 
 

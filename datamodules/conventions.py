@@ -26,6 +26,10 @@ class ActionSpace(Record):
     """Whether, among changes, a column with `gripper` in its name is a target in the robot's units, such as degrees."""
 
     @property
+    def brief_names(self) -> str:
+        return ", ".join(self.names if len(self.names) <= 16 else [*self.names[:3], "...", self.names[-1]])
+
+    @property
     def targets(self) -> list[bool]:
         """The columns that are positions in the robot's units. A policy must be able to reach their whole range."""
         return [bool(self.absolute or (self.own_gripper_units and "gripper" in name.lower())) for name in self.names]

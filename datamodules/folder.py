@@ -117,6 +117,8 @@ class FolderKind:
 
     def _hint(self, path: UPath) -> str:
         near = folders_near(path, self.name)
+        if any((path / name).exists() for name in ("meta/info.json", "dataset_info.json")):
+            return "It is a dataset that has yet to be converted: `dtp convert FOLDER --out SHARDS`."
         return f"Did you mean {near[0]}?" if near else f"Check the location, or make one with `{self.command}`."
 
 

@@ -91,6 +91,7 @@ def build_shards(
     settings = {"source": source, "conventions": job.conventions.plain(), "image_size": job.image_size}
     with SHARDS.claim(out, settings, task[0] if task else None) as folder:
         if folder.manifest.complete:
+            log.info("%s is already complete. To read again what was dropped, or has changed, use a new folder.", out)
             return Shards(folder)
         mine = share_of(list(parts), task)
         finished = set(finished_shards(folder.path))

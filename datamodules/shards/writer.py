@@ -100,7 +100,7 @@ def _problem(episode: Episode, conventions: Conventions) -> str | None:
         ("state", state, conventions.state_size),
     ]:
         if values.shape != (len(episode), width):
-            return f"its {name}s have shape {values.shape}, not {(len(episode), width)}"
+            return f"its {name}s have shape {values.shape}, not {(len(episode), width)}, for {len(episode)} actions"
         if not np.isfinite(values).all():
             return f"its {name} at step {np.argwhere(~np.isfinite(values))[0, 0]} is not finite"
     if outside := [step for step in episode.later_instructions if not 0 <= step < len(episode)]:

@@ -169,10 +169,12 @@ def _fit(benchmark: Benchmark, window: Window, own: Conventions, title: str) -> 
     wanted = benchmark.conventions
     compared = {"robot": (own.robot, wanted.robot), "control rate": (own.control_hz, wanted.control_hz)}
     compared |= {f"action {key}": (value, getattr(wanted.action, key)) for key, value in own.action}
+    if own.action.brief_names != wanted.action.brief_names:
+        compared["action names"] = (own.action.brief_names, wanted.action.brief_names)
     if window.state:
         compared["state size"] = (own.state_size, wanted.state_size)
     problems = [
-        f"{name}: the policy has {ours}, the benchmark {theirs}"
+        f"{name}: the policy has {ours or 'none'}, the benchmark {theirs or 'none'}"
         for name, (ours, theirs) in compared.items()
         if ours != theirs
     ]

@@ -133,8 +133,8 @@ class _Session:
     def _mismatch(self, benchmark: str) -> str:
         own = self._conventions
         return (
-            f"This policy acts for {own.robot}, in {own.action.units}, and nothing says that {benchmark} takes the "
-            "same actions. If it does, start the server with --unchecked, and with --gripper CLOSED OPEN if its "
+            f"This policy acts for {own.robot} (units: {own.action.units}), and nothing says that {benchmark} takes "
+            "the same actions. If it does, start the server with --unchecked, and with --gripper CLOSED OPEN if its "
             "gripper does not run from 0 (closed) to 1."
         )
 

@@ -104,10 +104,13 @@ class Keys:
         if (key := self._options.cameras.get(role)) is not None:
             return _array_at(key, flat, f"camera {role!r}")
         found = _keys_of(role, tuple(pictures), len(self._window.cameras) == 1)
+        if not found and (named := _keys_of(role, tuple(key for key in flat if "depth" not in key), False)):
+            got = getattr(flat[named[0]], "shape", type(flat[named[0]]).__name__)
+            raise InputError(f"{named[0]!r:.60} must be a uint8 RGB picture of (height, width, 3), got {got}.")
         if len(found) != 1:
             raise InputError(
                 f"{'More than one' if found else 'No'} picture is named as camera {role!r}. The observation has "
-                f"{_listed(flat)}. Start the server with --camera {role}=KEY."
+                f"{_listed(flat)}. Send one as {role!r}, or start the server with --camera {role}=KEY."
             )
         if role not in self._announced:
             self._announced.add(role)
@@ -130,7 +133,7 @@ class Keys:
         if len(found) != 1:
             raise InputError(
                 f"The policy reads a state of {size} numbers, and {'several keys hold' if found else 'no key holds'} "
-                f"it. The observation has {_listed(flat)}. Start the server with --state KEY [KEY ...]."
+                f"it. The observation has {_listed(flat)}. Send one as 'state', or start the server with --state KEY [KEY ...]."
             )
         parts = [np.atleast_1d(numbers(flat[key], f"The state {key!r}")) for key in found[0]]
         if len({part.shape[:-1] for part in parts}) > 1 or sum(part.shape[-1] for part in parts) != size:

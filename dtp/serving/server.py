@@ -94,7 +94,7 @@ class Server:
         inputs += [f"a state of {policy.conventions.state_size}"] * policy.window.state
         lines = [
             f"Serving {policy.saved.source} on {policy.device} at {self.url}, to openpi's and vla-eval's clients.",
-            f"It reads {', '.join(inputs)}, and gives {', '.join(space.names)}, in {space.units}.",
+            f"It reads {', '.join(inputs)}, and gives {space.brief_names} (units: {space.units}).",
         ]
         if openpi.is_stepwise(self.service):
             lines.append(

@@ -199,6 +199,8 @@ class Job:
                     shards.settings["image_size"],
                     data.window.image_size,
                 )
+        if not data.validation_clips:
+            log.info("No episode is held out, so there is no validation. Try --data.validation_split training.")
         decay_steps = self.module.optimizer_config.decay_steps
         if decay_steps not in (None, steps):
             log.info(

@@ -30,7 +30,10 @@ class OptimizerConfig:
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"betas must be in [0, 1), got {self.betas}.")
         if self.decay_steps is not None and self.decay_steps <= self.warmup_steps:
-            raise InputError(f"decay_steps ({self.decay_steps}) must be above warmup_steps ({self.warmup_steps}).")
+            raise InputError(
+                f"decay_steps ({self.decay_steps}) must be above warmup_steps ({self.warmup_steps}). "
+                "Lower --model.optimizer.warmup_steps too, or add --config constant-rate."
+            )
 
     def rate(self, step: int) -> float:
         """For the update that follows `step` finished ones."""

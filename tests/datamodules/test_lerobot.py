@@ -335,6 +335,19 @@ def test_a_video_shorter_than_its_table_names_the_episode(v2, v3, out, tmp_path)
     assert convert(v2, out, workers=1, drop_faulty=True).contents.dropped == {"short video": 1}
 
 
+def test_a_tag_in_another_encoding_does_no_harm(v2, out):
+    data = (v2 / VIDEO_1).read_bytes()
+    assert b"VideoHandler" in data
+    (v2 / VIDEO_1).write_bytes(data.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+
+    assert shown(episodes_of(v2, out)[1]) == [(1, step, 0) for step in range(9)]
+
+
+def test_a_dataset_is_not_mistaken_for_its_shards(v2):
+    with pytest.raises(InputError, match="yet to be converted"):
+        next(read_episodes(v2))
+
+
 def test_an_episode_never_borrows_frames_from_the_next(v3, out):
     key = f"videos/{FRONT}/to_timestamp"
     edit_table(v3 / EPISODES, lambda rows: [rows[0] | {key: 11 / FPS}, *rows[1:]])

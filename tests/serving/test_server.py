@@ -183,6 +183,8 @@ BAD = {
     "needs 8 bytes": GOOD | {"extra": {b"__ndarray__": True, b"data": b"1", b"dtype": "<f8", b"shape": [1]}},
     "dtype 'O'": GOOD | {"extra": {"__ndarray__": True, "data": bytes(8), "dtype": "O", "shape": [1]}},
     "uint8 RGB": GOOD | {"observation/image": frame(0) / 255},
+    "got NoneType": GOOD | {"observation/image": None},
+    "must be a uint8 RGB picture": GOOD | {"observation/image": frame(0, (8, 8))},
     "must have shape": GOOD | {"observation/image": frame(0, (8, 8, 4))},
     "stack every input": GOOD | {"observation/image": frame(0, (5, 8, 8, 3))},
     "--camera wrist=KEY": {key: value for key, value in GOOD.items() if "wrist" not in key},

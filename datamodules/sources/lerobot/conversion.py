@@ -203,9 +203,10 @@ def _announce(metadata: Metadata, reader: LeRobotReader, entries: Sequence[Entry
     )
     cameras = "; ".join(f"{view} ({key})" for view, key in reader.views.items())
     log.info("Cameras kept: %s, at most %d pixels a side (%s)", cameras, reader.image_size, conventions.resize)
-    names = ", ".join(space.names if len(space.names) <= 16 else [*space.names[:3], "...", space.names[-1]])
-    kind = "absolute targets" if space.absolute else "changes"
-    log.info("Action: %d columns of %s (%s). State: %d columns.", len(space.names), kind, names, conventions.state_size)
+    kind, width = "absolute targets" if space.absolute else "changes", len(space.names)
+    log.info(
+        "Action: %d columns of %s (%s). State: %d columns.", width, kind, space.brief_names, conventions.state_size
+    )
     steps = sum(entry.length for entry in entries)
     log.info(
         "To read: %s, with %s steps in %d of its %d episodes.",

@@ -29,7 +29,7 @@ class Video:
         with ExitStack() as stack, self._decoding():
             source = stack.enter_context(open_file(folder, file))
             # Left to guess the format, FFmpeg would also follow a playlist to other files.
-            self._container = stack.enter_context(av.open(source, "r", format="mp4", metadata_errors="ignore"))
+            self._container = stack.enter_context(av.open(source, "r", format="mp4"))
             streams = [each for each in self._container.streams.video if each.codec_context and each.guessed_rate]
             if not streams:
                 raise Unusable("damaged video", f"{file} holds no video that FFmpeg can decode")
