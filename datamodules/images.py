@@ -131,7 +131,7 @@ def make_square(
 
 def square_depth(depth: Float[np.ndarray, "height width"], size: int, resize: Resize) -> Float[np.ndarray, "size size"]:
     """In line with `make_square`'s pixels, and to the millimetre, as shards store it. Zero stands for no reading."""
-    height, width = fitted_shape(*depth.shape, size, resize)
+    height, width = fitted_shape(depth.shape[0], depth.shape[1], size, resize)
     top, left, square = (size - height) // 2, (size - width) // 2, np.zeros((size, size), np.float32)
     square[top : top + height, left : left + width] = _millimetres(depth, (height, width)) / np.float32(1000)
     return square

@@ -82,7 +82,7 @@ class QFormer(nn.Module):
     def add_camera(self, camera: str) -> None:
         width = self.queries.shape[1]
         for block in self.blocks:
-            block.added[camera] = silent_linear(width, width)  # type: ignore[operator]
+            block.get_submodule("added").add_module(camera, silent_linear(width, width))
 
     def forward(
         self,

@@ -133,7 +133,8 @@ class Keys:
         if len(found) != 1:
             raise InputError(
                 f"The policy reads a state of {size} numbers, and {'several keys hold' if found else 'no key holds'} "
-                f"it. The observation has {_listed(flat)}. Send one as 'state', or start the server with --state KEY [KEY ...]."
+                f"it. The observation has {_listed(flat)}. Send one as 'state', or start the server with "
+                "--state KEY [KEY ...]."
             )
         parts = [np.atleast_1d(numbers(flat[key], f"The state {key!r}")) for key in found[0]]
         if len({part.shape[:-1] for part in parts}) > 1 or sum(part.shape[-1] for part in parts) != size:

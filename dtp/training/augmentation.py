@@ -38,7 +38,7 @@ class Augmentation:
         self, images: Float[Tensor, "clip frame 3 size size"], draws: Float[Tensor, "clip 8"]
     ) -> Float[Tensor, "clip frame 3 size size"]:
         """Pixels are in [0, 1], before and after."""
-        images = self._crop(images, *draws[:, :4].unbind(1))
+        images = self._crop(images, draws, "bilinear")
         brightness, contrast, saturation, hue = (2 * draws[:, 4:, None, None, None, None] - 1).unbind(1)
         images = (images + self.brightness * brightness).clamp(0, 1)
         mean = images.mean((3, 4), keepdim=True)
@@ -49,11 +49,10 @@ class Augmentation:
         self, depth: Float[Tensor, "clip frame size size"], draws: Float[Tensor, "clip 8"]
     ) -> Float[Tensor, "clip frame size size"]:
         """The crop that the same draws give the camera's frames."""
-        return self._crop(depth, *draws[:, :4].unbind(1), mode="nearest")
+        return self._crop(depth, draws, "nearest")
 
-    def _crop(
-        self, images: Tensor, area: Tensor, aspect: Tensor, left: Tensor, top: Tensor, mode: str = "bilinear"
-    ) -> Tensor:
+    def _crop(self, images: Tensor, draws: Tensor, mode: str) -> Tensor:
+        area, aspect, left, top = draws[:, :4].unbind(1)
         area = 1 - (1 - self.crop_area) * area
         low, high = math.log(1 - self.crop_aspect), math.log(1 + self.crop_aspect)
         aspect = (low + (high - low) * aspect).exp()

@@ -50,5 +50,5 @@ def merged_weights(network: Network) -> dict[str, Tensor]:
     }
     for name, module in network.named_modules():
         if hasattr(module, "base_layer"):
-            weights[f"{name}.weight"] = weights[f"{name}.weight"] + module.get_delta_weight(_ADAPTER)  # type: ignore[operator]
+            weights[f"{name}.weight"] = weights[f"{name}.weight"] + module.get_delta_weight(_ADAPTER)
     return weights

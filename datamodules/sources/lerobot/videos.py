@@ -40,6 +40,7 @@ class Video:
         self._period = 1 / float(self._stream.guessed_rate or 1)
         self._decoded = self._container.decode(self._stream)
         self._frame: av.VideoFrame | None = None
+        self._time = 0.0  # That frame's.
         self._scaler, self._converter = VideoReformatter(), VideoReformatter()
 
     def frames(self, span: Span, timestamps: Float[np.ndarray, " step"], size: int, resize: Resize) -> Iterator[Frame]:
@@ -54,36 +55,36 @@ class Video:
                 if not in_order:
                     wanted = span.start + timestamp
                 elif row and self._frame is not None:
-                    wanted = self._frame.time + half * 1.001
+                    wanted = self._time + half * 1.001
                 else:
                     wanted = span.start
                 frame = self._first_from(wanted - half)
-                if frame is None or frame.time >= end:
+                if frame is None or self._time >= end:
                     raise Unusable(
                         "short video",
                         f"its video is shorter than its table: {self.file} has frames for {row} of "
                         f"{len(timestamps)} rows",
                     )
                 # A whole file that pairs off may start late, or vary its rate.
-                if frame.time > wanted + half * 1.001 and not (in_order and (row or span.end is None)):
+                if self._time > wanted + half * 1.001 and not (in_order and (row or span.end is None)):
                     raise Unusable("damaged video", f"{self.file} has no frame at {wanted:.3f} s, for row {row}")
                 shape = shape or stored_shape(frame.height, frame.width, size, resize)
                 yield self._shrink(frame, shape)
 
     def _go_to(self, seconds: float) -> None:
-        here = 0.0 if self._frame is None else self._frame.time
+        here = 0.0 if self._frame is None else self._time
         if not here - self._period / 2 <= seconds <= here + SEEK_BEYOND_SECONDS:
             assert self._stream.time_base is not None
             self._container.seek(int(max(0, seconds - self._period) / self._stream.time_base), stream=self._stream)
             self._decoded, self._frame = self._container.decode(self._stream), None
 
     def _first_from(self, seconds: float) -> av.VideoFrame | None:
-        while self._frame is None or self._frame.time < seconds:
+        while self._frame is None or self._time < seconds:
             if (frame := next(self._decoded, None)) is None:
                 return None
-            if frame.is_corrupt or frame.pts is None:
+            if frame.is_corrupt or frame.time is None:
                 raise Unusable("damaged video", f"{self.file} has a damaged frame near {seconds:.3f} s")
-            self._frame = frame
+            self._frame, self._time = frame, frame.time
         return self._frame
 
     def _shrink(self, frame: av.VideoFrame, shape: tuple[int, int]) -> Frame:
