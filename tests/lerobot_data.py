@@ -63,7 +63,7 @@ def write_video(path, frames, codec="h264", *, matrix=None, full_range=False, ti
             colours = {"dst_colorspace": matrix, "dst_color_range": "JPEG" if full_range else "MPEG"}
         for number, pixels in enumerate(frames):
             if number == 0:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(format="yuv420p", threads=1, **colours)
             frame.pts = times[number] if times else number
             container.mux(stream.encode(frame))

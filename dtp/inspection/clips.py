@@ -39,7 +39,7 @@ def _encode(frames: Sequence[Frame]) -> bytes:
     with av.open(stream, "w", format="mp4") as container:
         video = container.add_stream("libx264", FRAMES_PER_SECOND, {"crf": "21", "preset": "fast", "threads": "1"})
         assert isinstance(video, av.VideoStream)
-        video.width, video.height = width + width % 2, height + height % 2
+        video.codec_context.width, video.codec_context.height = width + width % 2, height + height % 2
         for frame in [*frames, *[frames[-1]] * 5]:
             container.mux(video.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(video.encode())

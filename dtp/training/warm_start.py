@@ -34,6 +34,9 @@ def initialise(network: Network, spec: PolicySpec, earlier: SavedPolicy | None) 
         network.load_state_dict(fitting | resized, strict=False)
         log.info("Starting from the weights of %s, with a new optimiser.", earlier.source)
         log.info("  Loaded: %s", _summary(fitting, own))
+        for camera in spec.window.cameras:
+            if camera not in earlier.spec.window.cameras and any(f"vision.{camera}." in name for name in fitting):
+                log.info("  Copied: vision.%s, from vision.%s", camera, earlier.spec.window.cameras[0])
         if resized:
             log.info("  Resized, keeping the leading rows and columns: %s", ", ".join(resized))
         log.info("  New: %s", _summary(new, own))

@@ -14,7 +14,7 @@ from dtp.inspection.grasps import grasps
 from tests.inspection.faults import CAUSES, calvin_failures, tabletop_failures
 
 
-@pytest.mark.parametrize(("fault", "size"), zip(CAUSES, [0.04, 0, 0.025, 0, 5], strict=True))
+@pytest.mark.parametrize(("fault", "size"), list(zip(CAUSES, [0.04, 0, 0.025, 0, 5], strict=True)))
 def test_a_planted_fault_is_named_on_the_tabletop(fault, size):
     causes = [diagnose(trace).cause for _, trace in tabletop_failures(fault, size, range(100, 130))]
 
@@ -23,7 +23,7 @@ def test_a_planted_fault_is_named_on_the_tabletop(fault, size):
 
 
 @pytest.mark.calvin
-@pytest.mark.parametrize(("fault", "size"), zip(CAUSES, [0.05, 0, 0.02, 0, 15], strict=True))
+@pytest.mark.parametrize(("fault", "size"), list(zip(CAUSES, [0.05, 0, 0.02, 0, 15], strict=True)))
 def test_a_planted_fault_is_named_in_calvin(fault, size):
     causes = [diagnose(trace).cause for _, trace in calvin_failures(fault, size, 3, first=100)]
 

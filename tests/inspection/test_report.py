@@ -97,3 +97,11 @@ def test_chains_make_one_table_and_unfinished_results_are_marked(tabletop_run, r
     assert '<div class="notice">partial</div>' in (tmp_path / "table.html").read_text()
     with pytest.raises(InputError, match="results of one benchmark"):
         dtp.report(results.path, chains.path, out=tmp_path / "both.html")
+
+
+def test_the_page_says_that_chunks_were_ensembled(tabletop_run, tmp_path):
+    results = dtp.evaluate("tabletop", tabletop_run, tmp_path / "results", episodes=1, ensemble=0.5, workers=1)
+
+    dtp.report(results, out=tmp_path / "report.html", clips=0)
+
+    assert "ensembled at 0.5" in (tmp_path / "report.html").read_text()

@@ -40,7 +40,7 @@ def test_a_replaced_part_does_not_inherit_the_default_parts_sizes():
         (["--model.network.head.drws=4"], "Did you mean 'draws'"),
         (["--model.network.head", "Difusion"], "Did you mean 'Diffusion'"),
         (["--config", "tinny"], "Did you mean 'tiny'"),
-        (["--data.batch_size", 6], r"multiple of data\.clip_windows"),
+        (["--data.batch_size", 6, "--data.clip_windows", 4], r"multiple of data\.clip_windows"),
         (["--model.network.trunk.width", 100], "multiple of twice its heads"),
         (["--seed_everything", "true"], "so that the run can resume"),
     ],

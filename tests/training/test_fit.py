@@ -187,7 +187,8 @@ def test_init_from_takes_weights_alone_and_says_what_changed(run, tabletop_shard
     torch.testing.assert_close(*({name: each.weights[name] for name in kept} for each in (before, after)))
     for line in (
         "Loaded: text",
-        "New: vision.wrist",
+        "Copied: vision.wrist, from vision.primary",
+        "New: qformer",
         "window.horizon: was",
         'betas: was "cosine", now "linear"',
         "those of tabletop replace",

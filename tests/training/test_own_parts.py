@@ -85,17 +85,17 @@ def test_a_parts_config_must_be_a_dataclass():
 
 
 def test_validating_a_run_imports_outside_code_only_if_trusted(shards, run, tmp_path, monkeypatch, caplog):
-    (tmp_path / "my_parts.py").write_text((REPOSITORY / "tests/policy/outside.py").read_text())
-    vision = {"class_path": "my_parts.Pooled", "prior_init_args": "discard"}
+    (tmp_path / "trial_parts.py").write_text((REPOSITORY / "tests/policy/outside.py").read_text())
+    vision = {"class_path": "trial_parts.Pooled", "prior_init_args": "discard"}
     with pytest.raises(InputError, match="PYTHONPATH"):
         fit(shards, tmp_path / "run", model__network__vision=vision)
     monkeypatch.syspath_prepend(tmp_path)
     own = fit(shards, tmp_path / "run", model__network__vision=vision, trainer__max_steps=1)
-    del sys.modules["my_parts"]
+    del sys.modules["trial_parts"]
 
-    with pytest.raises(InputError, match=r"my_parts\.Pooled.*--trust"):
+    with pytest.raises(InputError, match=r"trial_parts\.Pooled.*--trust"):
         main(["validate", str(own)])
-    assert "my_parts" not in sys.modules
+    assert "trial_parts" not in sys.modules
 
     for arguments in ([str(run)], [str(own), "--trust"]):
         caplog.clear()
