@@ -10,6 +10,7 @@ import jinja2
 from datamodules.errors import InputError, require_at_least
 from datamodules.storage import Location, locate_on_disk, write_unclaimed
 from datamodules.text import table
+from dtp.evaluation.results import Results
 from dtp.inspection.clips import FRAMES_PER_SECOND, bundled, last_task_clips, stride
 from dtp.inspection.comparison import compare, require_one_benchmark
 from dtp.inspection.study import Study, load_results
@@ -24,7 +25,7 @@ _TABLES = {".csv": as_csv, ".tex": as_latex}
 
 
 def report(
-    *locations: Location,
+    *locations: Results | Location,
     out: Location,
     clips: int = 24,
     bundle: bool = False,
@@ -38,7 +39,7 @@ def report(
         raise InputError(f"The report's name must end in .html, or in .csv or .tex for the table alone, got {out}.")
     require_at_least(0, clips=clips)
     require_at_least(1, workers=workers)
-    everything = [load_results(location, trust=trust) for location in locations]
+    everything = [load_results(each.path if isinstance(each, Results) else each, trust=trust) for each in locations]
     require_one_benchmark(list(everything))
     log.info("%s", as_text(everything))
     if suffix in _TABLES:

@@ -92,14 +92,10 @@ class ConfigParser(LightningArgumentParser):
         unknown_key = r"unrecognized arguments: --([\w.]+)|[Oo]ption '([\w.]+)'"
         if "Did you mean" not in message and (found := re.search(unknown_key, message)):
             group = re.match(r"Group '([\w.]+)'", message)
-            part = re.match(r'Parser key "model\.network\.(text|vision|head)"', message)
             mistyped = f"{group[1]}.{found[2]}" if group else found[1] or found[2]
             message = f"Unknown config key {mistyped!r}.{suggest(mistyped, keys)}"
-            if part:
-                message += (
-                    f" The chosen {part[1]} has no such setting. If an overlay sets it, as `paper` does, "
-                    f"give that overlay before the one that chooses the {part[1]}."
-                )
+        elif re.fullmatch(r"""Parser key "model\.network\.head":\s+Unknown config key '\w+'\.""", message):
+            message += " This head has no such setting. If `paper` sets it, give that overlay before the head's."
         elif found := re.search(r"dot import path string: (\w+)", message):
             message = str(unknown("class", found[1], [path.rpartition(".")[2] for path in BUILT_IN]))
         elif found := re.search(r"Importing '([\w.]+)' is not allowed", message):
