@@ -12,7 +12,7 @@ from transformers import CLIPTextConfig, CLIPTextModel
 
 import dtp
 from benchmarks.authors import authors_network
-from benchmarks.common import median_seconds, print_table, write_source, write_untrained
+from benchmarks.common import median_seconds, print_table, write_source
 from datamodules import convert
 
 
@@ -53,8 +53,6 @@ def our_rate(shards: Path, overlays: list[str], batch: int, steps: int, device: 
             "model.network.text.pretrained": None,
             "model.network.vision.pretrained": None,
         }
-        if "lora" in overlays:
-            overrides["init_from"] = write_untrained(["oxe"], overrides, Path(run, "origin"))
         with (dtp.fit("oxe", *overlays, overrides=overrides) / "metrics.csv").open() as file:
             return statistics.median([float(row["speed/windows_per_second"]) for row in csv.DictReader(file)][1:])
 
@@ -64,7 +62,7 @@ def main() -> None:
     parser.add_argument("--dita", type=Path, help="a checkout of RoboDita/Dita; without it, only dtp is timed")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
     parser.add_argument("--batch", type=int, help="default: 256 on a GPU, 8 on a CPU")
-    parser.add_argument("--overlays", nargs="*", default=["paper"], help="each is also timed, such as paper or lora")
+    parser.add_argument("--overlays", nargs="*", default=["paper"], help="each is also timed with `oxe`")
     options = parser.parse_args()
     device = options.device
     batch, steps = options.batch or (256 if device == "cuda" else 8), 30 if device == "cuda" else 3

@@ -79,7 +79,7 @@ class Engine:
 
     def _sample(self, keys_and_values: Tensor, valid: Tensor, tokens: Tensor, noise: Tensor) -> Tensor:
         text = Prefix(keys_and_values[:, 0].unbind(1), keys_and_values[:, 1].unbind(1), valid)
-        return self.network.sample_after(self.network.trunk.read(tokens, prefix=text), noise)
+        return self.network.sample_after(self.network.trunk.read(tokens, prefix=text), noise).float()
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast("cuda" if self._half else "cpu", torch.bfloat16, enabled=self._half, cache_enabled=False)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.plugins import Precision
+from pytorch_lightning.utilities import GradClipAlgorithmType
 from torch import Tensor
 
 from datamodules.batch import Batch
@@ -104,9 +106,16 @@ class PolicyModule(LightningModule):
             self._augment = torch.compile(self.augmentation.apply)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # With float16's loss scaling, Lightning cannot clip the gradients of a fused optimiser.
+        # With float16's loss scaling, a fused optimiser unscales the gradients itself, too late for clipping.
         fused = not (self.trainer.gradient_clip_val and self.trainer.precision == "16-mixed")
         return self.optimizer_config.build(self.network, fused=fused)
+
+    def configure_gradient_clipping(
+        self, optimizer: torch.optim.Optimizer, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        # Lightning's mixed precision refuses to clip for a fused optimiser even in bfloat16, which scales nothing.
+        algorithm = GradClipAlgorithmType(gradient_clip_algorithm or "norm")
+        Precision.clip_gradients(self.trainer.precision_plugin, optimizer, gradient_clip_val or 0, algorithm)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer_config.prepare_step(optimizer, self.global_step)

@@ -51,7 +51,7 @@ class OptimizerConfig:
             if parameter.requires_grad:
                 groups.setdefault((name.startswith(backbones), parameter.ndim > 1), []).append(parameter)
         described = [{"params": members, "backbone": key[0], "matrices": key[1]} for key, members in groups.items()]
-        optimizer = torch.optim.AdamW(described, fused=fused)
+        optimizer = torch.optim.AdamW(described, fused=fused or None)
         self.prepare_step(optimizer, 0)
         return optimizer
 
