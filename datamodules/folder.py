@@ -119,7 +119,11 @@ class FolderKind:
         near = folders_near(path, self.name)
         if any((path / name).exists() for name in ("meta/info.json", "dataset_info.json")):
             return "It is a dataset that has yet to be converted: `dtp convert FOLDER --out SHARDS`."
-        return f"Did you mean {near[0]}?" if near else f"Check the location, or make one with `{self.command}`."
+        return (
+            f"Did you mean {' or '.join(map(str, near[:5]))}?"
+            if near
+            else f"Check the location, or make one with `{self.command}`."
+        )
 
 
 def folders_near(path: UPath, *kinds: str) -> list[UPath]:

@@ -15,7 +15,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.utilities import rank_zero_only
 
 from datamodules.datamodule import ShardDataModule
-from datamodules.errors import InputError
+from datamodules.errors import InputError, import_extra
 from datamodules.folder import Folder, differences
 from datamodules.storage import locate, locate_on_disk, write_bytes
 from datamodules.text import table
@@ -77,6 +77,8 @@ class Job:
         self.data: ShardDataModule = self._options.data
         if self._options.init_from and self._options.ckpt_path:
             raise InputError("Give --init_from (weights alone) or --ckpt_path (weights, optimiser and step), not both.")
+        if self.module.lora.rank and command != "validate":
+            import_extra("peft", "lora")
 
     def prepare(self) -> None:
         """Downloads and checks all that `fit` will need."""
