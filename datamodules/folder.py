@@ -116,14 +116,11 @@ class FolderKind:
             raise InputError(f"{path} already holds {clashes[0]}, which dtp did not write. Choose another folder.")
 
     def _hint(self, path: UPath) -> str:
-        near = folders_near(path, self.name)
+        if near := folders_near(path, self.name):
+            return f"Did you mean {' or '.join(map(str, near[:5]))}?"
         if any((path / name).exists() for name in ("meta/info.json", "dataset_info.json")):
             return "It is a dataset that has yet to be converted: `dtp convert FOLDER --out SHARDS`."
-        return (
-            f"Did you mean {' or '.join(map(str, near[:5]))}?"
-            if near
-            else f"Check the location, or make one with `{self.command}`."
-        )
+        return f"Check the location, or make one with `{self.command}`."
 
 
 def folders_near(path: UPath, *kinds: str) -> list[UPath]:

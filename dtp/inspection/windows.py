@@ -53,6 +53,8 @@ class ScoredWindows:
                 above[column].imshow(decode(next(iter(frames.values()))[-1]))
                 above[column].set(xticks=[], yticks=[])
                 above[column].set_xlabel(f"+{step}", fontsize=7)
+                above[column].set_visible(step not in steps[:column])  # A short chunk has fewer frames than columns.
+                below[column].locator_params("x", integer=True)
                 below[column].plot(row.recorded[:, column], ".-", color="black", label="recorded")
                 below[column].plot(row.predicted[:, column], ".-", color="tab:orange", label="predicted")
                 ends = self.source.actions.unnormalise(np.outer([-1.0, 1.0], np.ones(columns)))[:, column]
