@@ -1,4 +1,4 @@
-# `calvin`, with the three inputs that helped in the ablations, and without clips, which hurt.
+# `calvin`, with the wrist camera, the state and depth, and without clips. docs/overlays.md has the evidence.
 # Convert the archive with --depth.
 from_scratch: false
 trainer: {max_steps: 120000}
