@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+import torch
 import vla_eval
 from vla_eval.connection import Connection
 from vla_eval.model_servers.predict import PredictModelServer
@@ -41,6 +42,7 @@ TURN = 10
 
 def small_policy(frames: int) -> Policy:
     """It plans at every step, and is quick, so that its own jitter does not hide the server's share."""
+    torch.set_num_threads(1)  # On few cores, its threads would compete with the clients.
     return random_policy(cameras=CAMERAS, state=True, frames=frames, execute=1)
 
 

@@ -1,5 +1,6 @@
 """Reads other people's pickles without letting them run code: only plain data and NumPy arrays come out."""
 
+import functools
 import io
 import math
 import pickle
@@ -143,14 +144,18 @@ def load_pickle(data: bytes, source: object) -> Any:
         raise InputError(f"{source} is damaged or cut short ({type(error).__name__}: {error!s:.200}).") from None
 
 
+@functools.lru_cache(32)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Cached, since an archive repeats the same few in a million files, and NumPy compiles each as Python."""
+    stream, npy = io.BytesIO(header), np.lib.format
+    return (npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0)(stream)
+
+
 def load_npy(data: bytes, source: object) -> Any:
     """An `.npy` file's array, or the one object that `np.save` pickled into it."""
-    stream, header = io.BytesIO(data), np.lib.format
+    stream = io.BytesIO(data)
     try:
-        read_header = (
-            header.read_array_header_1_0 if header.read_magic(stream)[0] == 1 else header.read_array_header_2_0
-        )
-        shape, is_fortran, dtype = read_header(stream)
+        shape, is_fortran, dtype = _npy_header(stream.read(12) + stream.readline(2**14))  # It ends in a newline.
         if not dtype.hasobject:
             return np.frombuffer(stream.read(), dtype).reshape(shape, order="F" if is_fortran else "C")
     except Exception as error:

@@ -1,6 +1,6 @@
 """As many windows as the dataset has frames, on one core, from the page cache, after the first batch.
 
-A window is two frames and 16 actions, or 11 on CALVIN. dtp reads clips of four, as `oxe` and `calvin` do.
+A window is two frames and 16 actions, or 11 on CALVIN. Clips are of four, as in `oxe` and `calvin`.
 Loaders that would take long are stopped early, and their time is scaled up.
 """
 
@@ -43,12 +43,14 @@ def _drawing(counts: Iterator[int], windows: int) -> Work:
     return work
 
 
-def loading(folder: Path, windows: int, *, decode: bool = True, horizon: int = 15) -> Work:
-    data = ShardDataModule(
-        str(inputs.convert_source(folder, Path("shards"))), window=Window(horizon=horizon), clip_windows=4
+def loading(folder: Path, windows: int, *, decode: bool = True, horizon: int = 15, clip: int = 4) -> Work:
+    shards, count = inputs.convert_source(folder, Path("shards")), BATCH // clip
+    data = ShardDataModule(str(shards), window=Window(horizon=horizon), clip_windows=clip)
+    loader, clips = (
+        ClipLoader(data.sources, data.window, clip, decode),
+        map(data.training_order.clip, itertools.count()),
     )
-    loader, clips = ClipLoader(data.sources, data.window, 4, decode), map(data.training_order.clip, itertools.count())
-    batches = (loader.load(list(itertools.islice(clips, BATCH // 4)), 0, BATCH // 4) for _ in itertools.count())
+    batches = (loader.load(list(itertools.islice(clips, count)), 0, count) for _ in itertools.count())
     return _drawing((int(batch.valid[..., 0].sum()) for batch in batches), windows)
 
 
@@ -119,11 +121,19 @@ def lerobot_dataset(folder: Path, windows: int) -> Work:
     return _drawing((len(batch["action"]) for batch in batches), windows)
 
 
-_ENCODED = functools.partial(loading, decode=False), "streaming webdataset", functools.partial(streaming, decode=False)
+def _beside_webdataset(name: str, *, clip: int, decode: bool) -> Case:
+    ours, theirs = functools.partial(loading, decode=decode, clip=clip), functools.partial(streaming, decode=decode)
+    return Case(
+        f"loader, RLDS, {name}", "windows", (620, 6200), inputs.rlds, ours, "streaming webdataset", theirs, True
+    )
+
+
 CASES = [
-    Case("loader, RLDS", "windows", (620, 6200), inputs.rlds, loading, "tf.data", tf_data, True),
-    Case("loader, RLDS", "windows", (620, 6200), inputs.rlds, loading, "streaming webdataset", streaming, True),
-    Case("loader, leaving JPEGs to the GPU", "windows", (620, 6200), inputs.rlds, *_ENCODED, True),
+    Case("loader, RLDS, clips", "windows", (620, 6200), inputs.rlds, loading, "tf.data", tf_data, True),
+    _beside_webdataset("clips", clip=4, decode=True),
+    _beside_webdataset("clips, not decoding", clip=4, decode=False),
+    _beside_webdataset("no clips", clip=1, decode=True),
+    _beside_webdataset("no clips, not decoding", clip=1, decode=False),
     Case(
         "loader, CALVIN",
         "windows",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import imagecodecs
 import numpy as np
 from upath import UPath
 
@@ -81,16 +82,17 @@ class _Header(NamedTuple):
     is_deflated: bool
     checksum: int
     compressed_size: int
+    inflated_size: int
 
     @classmethod
     def parse(cls, data: bytes | bytearray) -> "_Header":
-        magic, method, checksum, compressed, _, name, extra = _HEADER.unpack_from(data)
+        magic, method, checksum, compressed, inflated, name, extra = _HEADER.unpack_from(data)
         if magic != b"PK\x03\x04" or method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("no array starts where one should")
         end = _HEADER.size + name
         if compressed == 2**32 - 1:
-            (compressed,) = struct.unpack_from("<Q", data, end + 12)  # In the ZIP64 field.
-        return cls(data[_HEADER.size : end].decode(), end + extra, bool(method), checksum, compressed)
+            inflated, compressed = struct.unpack_from("<QQ", data, end + 4)  # In the ZIP64 field.
+        return cls(data[_HEADER.size : end].decode(), end + extra, bool(method), checksum, compressed, inflated)
 
 
 def read_arrays(member: Member, keys: Collection[str], first: int = FIRST_READ) -> dict[str, np.ndarray]:
@@ -110,14 +112,16 @@ def read_arrays(member: Member, keys: Collection[str], first: int = FIRST_READ) 
             fill(end := header.size + header.compressed_size)
             if (key := header.name.removesuffix(".npy")) in keys:
                 data = bytes(buffer[header.size : end])
-                data = zlib.decompressobj(-15).decompress(data, MAX_ARRAY_BYTES) if header.is_deflated else data
+                if header.is_deflated:  # libdeflate is twice as fast as zlib.
+                    room = max(1, min(header.inflated_size, MAX_ARRAY_BYTES))
+                    data = bytes(imagecodecs.deflate_decode(data, raw=True, out=room))
                 if zlib.crc32(data) != header.checksum:
                     raise ValueError(f"{key} fails its checksum")
                 arrays[key] = np.asarray(load_npy(data, key))
             del buffer[:end]
     except (StopIteration, struct.error):
         raise ValueError("it is cut short") from None
-    except zlib.error as error:
+    except (zlib.error, imagecodecs.DeflateError) as error:
         raise ValueError(str(error)) from None
     return arrays
 
