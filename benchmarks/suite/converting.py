@@ -1,6 +1,7 @@
 """Into shards, on one core. The baselines do less than `convert`, which also checks, indexes and takes statistics."""
 
 import io
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from PIL import Image
 
 import dtp
 from benchmarks.suite import inputs
-from benchmarks.suite.case import Case, Work
+from benchmarks.suite.case import Case, Timed, Work
 from datamodules.executor import Executor
 from datamodules.images import JPEG_QUALITY, stored_shape
 from datamodules.shards.verify import verify
@@ -47,7 +48,14 @@ def with_tensorflow(folder: Path, frames: int) -> Work:
     )
     batches = pictures.map(tensorflow_resize).batch(64)
     next(iter(batches))
-    return lambda: sum(map(len, batches))
+
+    def work() -> Timed:
+        """Up to the last batch: ending the iteration also waits for tf.data's tuner, which sleeps for seconds."""
+        start = time.perf_counter()
+        arrivals = [time.perf_counter() for _ in batches]
+        return Timed(frames, arrivals[-1] - start)
+
+    return work
 
 
 def _jpeg(picture: Image.Image) -> bytes:
