@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,8 @@ settings.load_profile("quick")
 # One thread here and in every command that a test starts, so that both round alike.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# A script's background job ignores Ctrl-C, and tests that send it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 QUICK = {
     "trainer.max_steps": 8,

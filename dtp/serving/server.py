@@ -10,6 +10,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Self
@@ -45,7 +46,8 @@ def serve(policy: Policy | Location, **options: Any) -> None:
     try:
         with contextlib.suppress(KeyboardInterrupt), Server(policy, **options) as server:
             log.info("%s", server)
-            threading.Event().wait()
+            while True:  # A signal that reaches another thread would not end an endless wait.
+                time.sleep(0.2)
     finally:
         signal.signal(signal.SIGTERM, previous)
     log.info("Stopped.")
