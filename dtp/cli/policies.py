@@ -16,8 +16,8 @@ def validate(parser: ArgumentParser, arguments: Sequence[str]) -> None:
     from dtp.training.commands import Job
     from dtp.training.config import only_own_classes
 
-    words, is_run = [word for word in arguments if word != "--trust"], arguments and not arguments[0].startswith("-")
-    if is_run:
+    words = [word for word in arguments if word != "--trust"]
+    if is_run := words and not words[0].startswith("-"):
         words[0] = f"--config={RUN.open(words[0], unfinished=True).path / 'config.yaml'}"
     with only_own_classes() if is_run and "--trust" not in arguments else nullcontext():
         job = Job("validate", words)

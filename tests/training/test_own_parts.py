@@ -97,7 +97,7 @@ def test_validating_a_run_imports_outside_code_only_if_trusted(shards, run, tmp_
         main(["validate", str(own)])
     assert "trial_parts" not in sys.modules
 
-    for arguments in ([str(run)], [str(own), "--trust"]):
+    for arguments in ([str(run)], [str(own), "--trust"], ["--trust", str(own)]):
         caplog.clear()
         with caplog.at_level("INFO"):
             main(["validate", *arguments])
